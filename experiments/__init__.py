@@ -1,0 +1,1 @@
+"""The papers' figures, examples and benchmarks. They use mgjax through its public names only."""

@@ -1,0 +1,1 @@
+"""mgjax beside its peers, in one run, with every answer checked."""

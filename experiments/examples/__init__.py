@@ -1,0 +1,1 @@
+"""Short programs that use mgjax inside other JAX code."""

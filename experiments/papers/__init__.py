@@ -1,0 +1,1 @@
+"""The figures and tables of Ziv (2004) and Anderson & Crawford-Hines (1994)."""

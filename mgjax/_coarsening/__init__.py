@@ -1,0 +1,1 @@
+"""Coarsening on the host, in NumPy and SciPy. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""Operators, pytree registration, conversion and errors: what every other part stands on."""

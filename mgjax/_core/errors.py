@@ -1,0 +1,56 @@
+"""Raising from compiled code."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+T = TypeVar("T")
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is a tracer of `jit`, `grad` or `vmap`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@jax.custom_batching.custom_vmap
+def _first_failure(failed: jax.Array, details: Any) -> tuple[jax.Array, Any]:
+    return failed, details
+
+
+@_first_failure.def_vmap
+def _(size: int, batched: Any, failed: jax.Array, details: Any) -> Any:
+    # An unbatched predicate keeps the `cond` below a branch, so a healthy batch never calls the host.
+    failed = jnp.broadcast_to(failed, (size,))
+    first = lax.argmax(failed, 0, jnp.int32)
+    details = jax.tree.map(lambda leaf, mapped: leaf[first] if mapped else leaf, details, batched[1])
+    result = _first_failure(failed.any(), details)
+    return result, jax.tree.map(lambda _: False, result)
+
+
+def error_if(result: T, failed: Any, describe: Callable[..., str], *details: Any) -> T:
+    """Return `result`, or raise `RuntimeError(describe(*details))` if the scalar `failed` is true.
+
+    Under `jit` the error comes when the program runs, provided that `result` is used. Under `vmap`
+    it describes the first member that failed.
+    """
+
+    def fail(*values: Any) -> None:
+        raise RuntimeError(describe(*jax.tree.map(np.asarray, values)))
+
+    if not is_traced((failed, details)):
+        if failed:
+            fail(*details)
+        return result
+
+    failed, details = _first_failure(jnp.asarray(failed), lax.stop_gradient(details))
+    raised = lax.cond(
+        failed,
+        lambda: jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool), *details),
+        lambda: jnp.zeros((), bool),
+    )
+    # The result depends on the callback, or the compiler would drop it.
+    return jax.tree.map(lambda leaf: jnp.where(raised, jnp.zeros_like(leaf), leaf), result)

@@ -1,0 +1,219 @@
+"""Where a matrix keeps its entries on the device: dense, or in padded rows.
+
+A layout holds the positions only. The numbers travel beside it as one flat vector, `values`, so
+that they can be differentiated, batched and refreshed without touching the structure.
+
+Products are written as a `term(values, at_row, at_column)`, where `at_row(x)` and `at_column(x)`
+give x at each entry's row and column. One term then serves both layouts.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+from jax import lax
+from jax.experimental.sparse import BCOO
+
+from mgjax._core.limits import check_index_range
+from mgjax._core.pytree import pytree, static
+
+Lookup = Callable[[jax.Array], jax.Array]
+Term = Callable[[jax.Array, Lookup, Lookup], jax.Array]
+
+# A scattered entry costs about as much as this many padded ones.
+_SCATTER_COST = 4
+# Slots in one fused loop. More would run little faster and compile much longer.
+_UNROLL = 12
+# A matrix this small is padded in full: a second operation would cost more than the padding.
+_SMALL = 2**14
+
+
+def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
+    """`vector[indices]` without the bounds checks, which keep XLA from fusing it."""
+    numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+    return lax.gather(vector, indices[..., None], numbers, (1,), mode="promise_in_bounds")
+
+
+def add_at(vector: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    """`vector.at[indices].add(updates)`, likewise."""
+    numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+    return lax.scatter_add(vector, indices[:, None], updates, numbers, mode="promise_in_bounds")
+
+
+def sum_into(size: int, indices: jax.Array, updates: jax.Array) -> jax.Array:
+    return add_at(jnp.zeros(size, updates.dtype), indices, updates)
+
+
+@pytree
+class Dense:
+    """Every entry, row by row."""
+
+    shape: tuple[int, int] = static()
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def rows(self) -> jax.Array:
+        return lax.broadcasted_iota(jnp.int32, self.shape, 0).ravel()
+
+    def columns(self) -> jax.Array:
+        return lax.broadcasted_iota(jnp.int32, self.shape, 1).ravel()
+
+    def _terms(self, term: Term, values: jax.Array) -> jax.Array:
+        return term(values.reshape(self.shape), lambda x: x[:, None], lambda x: x[None, :])
+
+    def map(self, term: Term, values: jax.Array) -> jax.Array:
+        return self._terms(term, values).ravel()
+
+    def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
+        return self._terms(term, values).sum(axis=1)
+
+    def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
+        return self._terms(term, values).sum(axis=0)
+
+    def to_scipy(self, values: Any) -> sp.csr_array:
+        return sp.csr_array(np.asarray(values, np.float64).reshape(self.shape))
+
+    def to_jax(self, values: jax.Array) -> jax.Array:
+        return values.reshape(self.shape)
+
+
+@pytree
+class Padded:
+    """Rows padded to one width and stored slot by slot, then the overflow of longer rows.
+
+    A product is then one gather per slot, which XLA fuses into a single loop on the CPU and a
+    single kernel on the GPU. The overflow keeps memory in proportion to the nonzeros when a few
+    rows are very long. Padding has the value 0 and points at the diagonal.
+    """
+
+    slots: jax.Array  # [width, rows]: the column in each slot
+    overflow_rows: jax.Array
+    overflow_columns: jax.Array
+    shape: tuple[int, int] = static()
+
+    @property
+    def size(self) -> int:
+        return self.slots.size + self.overflow_rows.size
+
+    def rows(self) -> jax.Array:
+        padded = lax.broadcasted_iota(jnp.int32, self.slots.shape, 1)
+        return jnp.concatenate([padded.ravel(), self.overflow_rows])
+
+    def columns(self) -> jax.Array:
+        return jnp.concatenate([self.slots.ravel(), self.overflow_columns])
+
+    def _overflow(self, term: Term, values: jax.Array) -> jax.Array:
+        rows, columns = self.overflow_rows, self.overflow_columns
+        return term(values[self.slots.size :], lambda x: take(x, rows), lambda x: take(x, columns))
+
+    def _padded(self, values: jax.Array) -> jax.Array:
+        return values[: self.slots.size].reshape(self.slots.shape)
+
+    def map(self, term: Term, values: jax.Array) -> jax.Array:
+        """Each entry's term, laid out as `values` is."""
+        padded = term(self._padded(values), lambda x: x[None, :], lambda x: take(x, self.slots)).ravel()
+        return jnp.concatenate([padded, self._overflow(term, values)]) if self.overflow_rows.size else padded
+
+    def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
+        def add_slot(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            return total + term(slot[0], lambda x: x, lambda x: take(x, slot[1])), None
+
+        total = jnp.zeros(self.shape[0], values.dtype)
+        if self.slots.size:
+            total, _ = lax.scan(add_slot, total, (self._padded(values), self.slots), unroll=_UNROLL)
+        if self.overflow_rows.size:
+            total = add_at(total, self.overflow_rows, self._overflow(term, values))
+        return total
+
+    def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
+        return sum_into(self.shape[1], self.columns(), self.map(term, values))
+
+    def to_scipy(self, values: Any) -> sp.csr_array:
+        """A fresh CSR array that keeps stored zeros and padding. Its rows may be unsorted."""
+        values, slots = np.asarray(values), np.asarray(self.slots)
+        width, num_rows = slots.shape
+        data = values[: slots.size].reshape(slots.shape).T.astype(np.float64, order="C").ravel()
+        indices = slots.T.flatten()
+        lengths = np.full(num_rows + 1, width, np.int32)
+        lengths[0] = 0
+        if self.overflow_rows.size:
+            rows = np.asarray(self.overflow_rows)
+            order = np.argsort(rows, kind="stable")
+            ends = (rows[order] + 1) * width
+            data = np.insert(data, ends, values[slots.size :][order])
+            indices = np.insert(indices, ends, np.asarray(self.overflow_columns)[order])
+            lengths[1:] += np.bincount(rows, minlength=num_rows)
+        return sp.csr_array((data, indices, np.cumsum(lengths, dtype=np.int32)), shape=self.shape)
+
+    def to_jax(self, values: jax.Array) -> BCOO:
+        return BCOO((values, jnp.stack([self.rows(), self.columns()], axis=1)), shape=self.shape)
+
+
+Layout = Dense | Padded
+
+
+def coordinates(rows: Any, columns: Any, shape: tuple[int, int]) -> Padded:
+    """A layout that is all overflow, for positions that are traced."""
+    return Padded(jnp.zeros((0, shape[0]), jnp.int32), rows, columns, shape)
+
+
+def _best_width(lengths: np.ndarray) -> int:
+    longest = int(lengths.max(initial=0))
+    if longest * lengths.size <= _SMALL:
+        return longest
+    longer = lengths.size - np.cumsum(np.bincount(lengths))
+    overflow = np.cumsum(longer[::-1])[::-1]
+    cost = np.arange(longest + 1) * lengths.size + _SCATTER_COST * overflow + (overflow > 0) * lengths.size
+    return int(np.argmin(cost))
+
+
+def pack(matrix: sp.csr_array, dtype: Any) -> tuple[Padded, np.ndarray]:
+    """The padded layout of a CSR array and its values, both still on the host."""
+    num_rows, num_columns = matrix.shape
+    lengths = np.diff(matrix.indptr)
+    width = _best_width(lengths) if matrix.nnz else 0
+    long_rows = np.flatnonzero(lengths > width)
+    counts = lengths[long_rows] - width
+    rows = np.repeat(long_rows, counts)
+    overflow = np.repeat(matrix.indptr[long_rows + 1] - np.cumsum(counts), counts) + np.arange(rows.size)
+    check_index_range(width * num_rows + rows.size, "The matrix")
+
+    slots = np.empty((width, num_rows), np.int32)
+    values = np.empty(slots.size + rows.size, dtype)
+    starts = matrix.indptr[:-1].astype(np.intp)
+    for slot in range(width):
+        part = values[slot * num_rows : (slot + 1) * num_rows]
+        part[:] = matrix.data[slot:].take(starts, mode="clip")
+        matrix.indices[slot:].take(starts, mode="clip", out=slots[slot])
+        short = np.flatnonzero(lengths <= slot)
+        part[short] = 0
+        slots[slot, short] = short % num_columns
+    values[slots.size :] = matrix.data[overflow]
+    layout = Padded(slots, rows.astype(np.int32), matrix.indices[overflow].astype(np.int32), matrix.shape)  # type: ignore[arg-type]
+    return layout, values
+
+
+def locate(layout: Padded, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """On the host, the place in `values` of each given entry. An absent one gets `layout.size`."""
+    if not len(rows):
+        return np.zeros(0, np.int32)
+    places = layout.to_scipy(np.arange(layout.size) - layout.size)
+    places.sort_indices()
+    # Padding repeats a position: the first of each run stands for it.
+    first = np.r_[True, np.diff(places.indices) != 0][: places.nnz]
+    first[places.indptr[:-1][np.diff(places.indptr) > 0]] = True
+    places.data *= first
+    places.eliminate_zeros()
+    return (places[rows, columns] + layout.size).astype(np.int32)
+
+
+def host_coordinates(layout: Padded) -> tuple[np.ndarray, np.ndarray]:
+    """`layout.rows()` and `layout.columns()` in NumPy."""
+    width, num_rows = layout.slots.shape
+    rows = np.concatenate([np.tile(np.arange(num_rows, dtype=np.int32), width), layout.overflow_rows])
+    return rows, np.concatenate([np.asarray(layout.slots).ravel(), layout.overflow_columns])

@@ -1,0 +1,1 @@
+"""Markov reward and decision processes, their input checks and their converters."""

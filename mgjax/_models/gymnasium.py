@@ -1,0 +1,33 @@
+"""The transition tables of Gymnasium's toy-text environments."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from mgjax._models import checks
+
+
+def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray]:
+    """The transitions that go on, [S * A, S], and the expected reward, [S, A].
+
+    `P[state][action]` lists (probability, next state, reward, terminated). A successor can repeat.
+    """
+    env = env.unwrapped
+    if not hasattr(env, "P"):
+        raise ValueError(f"env has no transition table P: {env} is not a toy-text environment.")
+    if getattr(env, "fickle_passenger", False):
+        raise ValueError(
+            "env's table P leaves out the fickle passenger. Make it with fickle_passenger=False."
+        )
+    shape = (len(env.P), len(env.P[0]))
+    outcomes = [(s * shape[1] + a, *outcome) for s, a in np.ndindex(shape) for outcome in env.P[s][a]]
+    rows, probability, successor, reward, terminated = map(np.array, zip(*outcomes, strict=True))
+
+    def total(weights: np.ndarray) -> np.ndarray:
+        return np.bincount(rows, weights, shape[0] * shape[1]).reshape(shape)
+
+    checks.check_row_sums(total(probability), True, substochastic=False, transposed=False)
+    on = ~terminated.astype(bool)
+    transition = sp.coo_array((probability[on], (rows[on], successor[on])), (shape[0] * shape[1], shape[0]))
+    return transition, total(probability * reward)

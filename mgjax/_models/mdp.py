@@ -1,0 +1,185 @@
+"""The Markov decision process."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+from jax.experimental.sparse import BCOO
+
+from mgjax._core.errors import is_traced
+from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into
+from mgjax._core.pytree import assemble, assign, pytree, replaced
+from mgjax._models import checks, transitions
+from mgjax._models.gymnasium import read_table
+from mgjax._models.mrp import MRP
+from mgjax._models.process import Process, on_device
+
+
+@pytree
+class MDP(Process):
+    """A Markov decision process. Rewards are maximised.
+
+    Args:
+        transition: dense [S, A, S], sparse [S * A, S] with row `s * A + a`, or a list of A matrices
+            [S, S]. Nested lists of numbers are read as [S, A, S].
+        reward: per state and action [S, A], per state [S], or per transition, in any form that
+            `transition` can take. A reward of -inf forbids the action.
+        discount: in [0, 1]; a scalar, or one per current state.
+        allowed: [S, A] booleans. The row and the reward of a forbidden action are not checked.
+        substochastic: whether the mass missing from a row ends the episode.
+
+    Attributes:
+        reward: [S, A], the expected reward; -inf where the action is forbidden.
+        termination: [S, A], the chance of ending the episode.
+    """
+
+    permitted: jax.Array  # `allowed` as given, and the row is valid; a reward cannot change it
+    chain_layout: Layout  # all actions' successors together: every policy's chain has this layout
+    chain_places: jax.Array | None  # where each stored entry lands in it
+
+    def __init__(
+        self, transition: Any, reward: Any, discount: Any, allowed: Any = None, substochastic: bool = False
+    ) -> None:
+        table = transitions.as_table(transition, "transition")
+        num_actions = transitions.count_actions(table.shape)
+        shape = (table.shape[-1], num_actions)
+        allowed = np.ones(shape, bool) if allowed is None else checks.as_floats(allowed, "allowed") != 0
+        if allowed.shape != shape:
+            raise ValueError(f"allowed must have shape {shape}, not {allowed.shape}.")
+        reward = transitions.as_table(reward, "reward")
+        matters = (
+            allowed & (_per_action(reward, shape) != -np.inf) if _is_per_action(reward, shape) else allowed
+        )
+
+        fields, valid = transitions.read_transition(table, shape, substochastic, matters)
+        if is_traced(matters):
+            fields["termination"] = jnp.where(valid | ~matters, fields["termination"], jnp.nan)
+        fields |= _merge_actions(fields["layout"]) | checks.read_discount(discount, shape[0])
+        assign(self, substochastic=bool(substochastic), **fields, permitted=allowed & (valid | matters))
+        assign(self, reward=self._read_reward(reward))
+        assign(self, **on_device(vars(self)))
+
+    def _read_reward(self, reward: Any) -> Any:
+        shape = (self.num_states, self.num_actions)
+        if _is_per_action(reward, shape):
+            reward = _per_action(reward, shape)
+        elif reward.shape in (self.layout.shape, (*shape, shape[0])):
+            entries = transitions.entry_rewards(reward, self.layout, self.num_actions)
+            reward = transitions.expected_reward(entries, self.layout, self.probabilities, shape)
+        else:
+            raise ValueError(
+                f"reward must have shape {shape} (per state and action), {shape[:1]} (per state) or "
+                f"{(*shape, shape[0])} (per transition), not {reward.shape}."
+            )
+        reward = checks.round_reward(reward, self.permitted)
+        if not is_traced(reward):
+            checks.require(
+                np.isfinite(reward).any(axis=1),
+                lambda i: (
+                    f"allowed leaves no action{checks.at(i)}. Give it one that pays 0 and stays or ends."
+                ),
+            )
+        return reward
+
+    @classmethod
+    def from_gymnasium(cls, env: Any, discount: Any) -> "MDP":
+        """The model of a toy-text environment, from its table `P`.
+
+        A transition marked `terminated` pays its reward and ends the episode. Wrappers, the time
+        limit among them, are not part of the model.
+        """
+        transition, reward = read_table(env)
+        return cls(transition, reward, discount, substochastic=True)
+
+    @property
+    def num_actions(self) -> int:
+        return self.layout.shape[0] // self.num_states
+
+    @property
+    def allowed(self) -> jax.Array:
+        """[S, A] booleans."""
+        return self.reward != -np.inf
+
+    @property
+    def transition(self) -> jax.Array | BCOO:
+        """Dense [S, A, S] if it was given dense, and otherwise BCOO [S * A, S], which may hold zeros."""
+        num_states = self.num_states
+        if isinstance(self.layout, Dense):
+            return self.probabilities.reshape(-1, num_states, num_states).swapaxes(0, 1)
+        action, state = jnp.divmod(self.layout.rows(), num_states)
+        indices = jnp.stack([state * self.num_actions + action, self.layout.columns()], axis=1)
+        return BCOO((self.probabilities, indices), shape=self.layout.shape)
+
+    def under(self, policy: Any) -> MRP:
+        """The chain that follows `policy`: actions [S], or probabilities [S, A]. It may be traced.
+
+        Every policy's chain has the same layout, so one compiled program and one hierarchy serve all.
+        """
+        allowed = self.allowed if is_traced(self.reward) else np.asarray(self.reward) != -np.inf
+        return follow(self, checks.read_policy(policy, allowed))
+
+    def replace(self, *, transition: Any = None, reward: Any = None, discount: Any = None) -> "MDP":
+        """A copy with new parts, which may be traced. Without `reward`, the expected reward is kept."""
+        model = self
+        if transition is not None:
+            new_reward = self.reward if reward is None else reward
+            model = MDP(transition, new_reward, 0.0, self.permitted, self.substochastic)
+            kept = ("discount", "discount_rounding", "short_horizon")
+            model = replaced(model, **{name: getattr(self, name) for name in kept})
+        elif reward is not None:
+            reward = transitions.as_table(reward, "reward")
+            model = replaced(model, **on_device({"reward": self._read_reward(reward)}))
+        if discount is not None:
+            model = replaced(model, **on_device(checks.read_discount(discount, self.num_states)))
+        return model
+
+    def __repr__(self) -> str:
+        return self._describe(f"{self.num_states:,} states, {self.num_actions} actions")
+
+
+def follow(mdp: MDP, policy: jax.Array) -> MRP:
+    """`mdp.under(policy)` for [S, A] probabilities that are known to be valid."""
+    shared = ("discount", "discount_rounding", "substochastic", "short_horizon")
+    fields = {name: getattr(mdp, name) for name in shared} | _mix(mdp, policy)
+    return assemble(MRP, layout=mdp.chain_layout, entry_rewards=None, **fields)
+
+
+@jax.jit
+def _mix(mdp: MDP, policy: jax.Array) -> dict[str, jax.Array]:
+    weights = policy.T.ravel()
+    weighted = mdp.layout.map(lambda p, at_row, _: p * at_row(weights), mdp.probabilities)
+    if mdp.chain_places is not None:
+        weighted = sum_into(mdp.chain_layout.size, mdp.chain_places, weighted)
+    elif isinstance(mdp.layout, Dense):
+        weighted = weighted.reshape(mdp.num_actions, -1).sum(axis=0)
+    return {
+        "probabilities": weighted,
+        "reward": (policy * jnp.where(mdp.allowed, mdp.reward, 0)).sum(axis=1),
+        "termination": (policy * mdp.termination).sum(axis=1),
+    }
+
+
+def _is_per_action(reward: Any, shape: tuple[int, int]) -> bool:
+    return reward.shape in (shape, shape[:1], (shape[0] * shape[1],))
+
+
+def _per_action(reward: Any, shape: tuple[int, int]) -> Any:
+    reward = transitions.densified(reward).reshape(shape[0], -1)
+    return (jnp if is_traced(reward) else np).broadcast_to(reward, shape)
+
+
+def _merge_actions(layout: Layout) -> dict[str, Any]:
+    shape = (layout.shape[1],) * 2
+    if isinstance(layout, Dense):
+        return {"chain_layout": Dense(shape), "chain_places": None}
+    if is_traced(layout):
+        return {
+            "chain_layout": coordinates(layout.rows() % shape[0], layout.columns(), shape),
+            "chain_places": None,
+        }
+    rows, columns = host_coordinates(layout)
+    rows = rows % shape[0]
+    merged, _ = pack(sp.csr_array((np.ones(rows.size, bool), (rows, columns)), shape=shape), bool)
+    return {"chain_layout": merged, "chain_places": locate(merged, rows, columns)}

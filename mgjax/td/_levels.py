@@ -1,0 +1,109 @@
+"""The features of all levels, side by side. Equation (5.1.1) of Ziv (2004)."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+
+from mgjax._core.convert import is_sparse
+from mgjax._core.limits import check_index_range
+from mgjax._core.pytree import pytree, static
+from mgjax.td._arguments import put
+from mgjax.td._vectors import Vector, dense, rows
+from mgjax.td.features import Features, padded_rows, read_matrix
+
+
+def read_interpolators(interpolators: Sequence[Any], size: int) -> list[sp.csr_array]:
+    """The interpolators on the host, finest first, checked to chain down from `size` rows."""
+    if is_sparse(interpolators) or getattr(interpolators, "ndim", None) == 2:
+        raise ValueError("interpolators must be a sequence of matrices. Put a single one in a list.")
+    matrices = []
+    for level, interpolator in enumerate(interpolators):
+        matrices.append(read_matrix(interpolator, f"interpolators[{level}]"))
+        if matrices[-1].shape[0] != size:
+            raise ValueError(
+                f"interpolators[{level}] has shape {matrices[-1].shape}, but level {level} has size {size}. "
+                "Interpolators are [fine, coarse], finest first."
+            )
+        size = matrices[-1].shape[1]
+    return matrices
+
+
+def to_finest(interpolators: Sequence[Any], size: int) -> list[sp.csr_array]:
+    """For each level, the interpolator from it to the finest. Equation (5.3.50)."""
+    matrices = read_interpolators(interpolators, size)
+    return list(
+        accumulate(matrices, lambda left, right: left @ right, initial=sp.eye_array(size, format="csr"))
+    )
+
+
+@pytree
+class Levels(Features):
+    """φ(s)ᵀE, where E holds the interpolators from some levels to the finest, side by side."""
+
+    finest: Features
+    indices: jax.Array  # [finest features, slots]: the rows of E, each level padded to its own width
+    entries: jax.Array
+    widths: tuple[int, ...] = static()
+    sizes: tuple[int, ...] = static()
+
+    @staticmethod
+    def of(finest: Features, matrices: Sequence[sp.csr_array]) -> "Levels":
+        sizes = tuple(matrix.shape[1] for matrix in matrices)
+        check_index_range(sum(sizes), "This hierarchy")
+        indices, entries = zip(*(padded_rows(matrix, "An interpolator") for matrix in matrices), strict=True)
+        shifted = np.hstack([block + start for block, start in zip(indices, _starts(sizes), strict=False)])
+        widths = tuple(block.shape[1] for block in entries)
+        tables = put(shifted, np.int32), put(np.hstack(entries))
+        return Levels(sum(sizes), finest.num_states, finest, *tables, widths, sizes)
+
+    def __call__(self, observation: Any) -> Vector:
+        fine = self.finest(observation)
+        if fine.indices is None:
+            terms = self.entries * fine.values[:, None]
+            return dense(jnp.zeros(self.num_features, terms.dtype).at[self.indices].add(terms))
+        # Transposed, so that each level's slots are adjacent.
+        values = rows(self.entries, fine.indices).T * fine.values
+        return Vector(rows(self.indices, fine.indices).T.ravel(), values.ravel(), self.num_features)
+
+    def _slots(self, vector: Vector) -> tuple[int, ...]:
+        if vector.indices is None:
+            return self.sizes
+        return tuple(width * len(vector.indices) // sum(self.widths) for width in self.widths)
+
+    def split(self, vector: Vector) -> list[Vector]:
+        """A vector's part on each level."""
+        return [
+            jax.tree.map(lambda slots, part=slice(*ends): slots[part], vector)
+            for ends in pairwise(_starts(self._slots(vector)))
+        ]
+
+    def level_of(self, vector: Vector) -> np.ndarray:
+        """The level of each slot of a vector."""
+        return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self._slots(vector))
+
+    def spread(self, per_level: jax.Array, vector: Vector) -> jax.Array:
+        """A scalar, or one number for each level, as a factor for the slots of a vector."""
+        if per_level.shape not in ((), (len(self.sizes),)):
+            raise ValueError(
+                f"step_size has shape {per_level.shape}, but there are {len(self.sizes)} levels."
+            )
+        if not per_level.ndim:
+            return per_level
+        return jnp.concatenate([jnp.full(count, per_level[k]) for k, count in enumerate(self._slots(vector))])
+
+    def embed(self, fine_weights: jax.Array) -> jax.Array:
+        """Weights of the finest level, with zeros on the others."""
+        return jnp.pad(fine_weights, (0, self.num_features - len(fine_weights)))
+
+    def interpolate(self, weights: jax.Array) -> jax.Array:
+        """Eω: the weights of the finest features that give the same values. Equation (5.3.61)."""
+        return (self.entries * rows(weights, self.indices)).sum(axis=1)
+
+
+def _starts(counts: Sequence[int]) -> list[int]:
+    return list(accumulate(counts, initial=0))

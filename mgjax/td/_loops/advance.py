@@ -1,0 +1,115 @@
+"""The compiled part of a run: what one seed does."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mgjax.td._loops import native
+from mgjax.td.learners.base import Learner, RunState
+from mgjax.td.simulators.base import Simulator
+
+# Randomness is drawn a chunk of steps ahead. For all seeds together it should stay in the cache.
+_CHUNK_BYTES = 2**23
+_CHUNK_STEPS = 4096
+
+
+class Plan(NamedTuple):
+    num_steps: int
+    record_every: int
+
+
+def num_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def begin(key: jax.Array, learner_state: Any, simulator: Simulator) -> RunState:
+    return RunState(learner_state, simulator.init(key), jnp.zeros((), jnp.int32), jnp.zeros((), bool))
+
+
+def simulate(key: jax.Array, simulator: Simulator, state: RunState, length: int) -> tuple[Any, Any]:
+    """The simulator's state after `length` steps, and their transitions."""
+    drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
+    return native.scan(lambda inner, drawn: simulator.step(inner, drawn, None), state.simulator, drawn)
+
+
+def _learn_chunk(
+    key: jax.Array, learner: Learner, simulator: Simulator, state: RunState, length: int
+) -> RunState:
+    def both(states: Any, drawn: Any) -> tuple[Any, None]:
+        simulated, transition = simulator.step(states[1], drawn, states[0])
+        return (learner.update(states[0], transition), simulated), None
+
+    if simulator.interleaved:
+        drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
+        (learned, simulated), _ = native.scan(both, (state.learner, state.simulator), drawn)
+    else:
+        simulated, transitions = simulate(key, simulator, state, length)
+        learned, _ = native.scan(lambda *step: (learner.update(*step), None), state.learner, transitions)
+    return RunState(learned, simulated, state.step + length, state.diverged)
+
+
+def _chunk_length(key: jax.Array, simulator: Simulator, state: RunState, num_seeds: int, length: int) -> int:
+    step_bytes = num_bytes(jax.eval_shape(simulator.draw, key, jnp.zeros(1, jnp.int32)))
+    if not simulator.interleaved:
+        step_bytes += num_bytes(jax.eval_shape(lambda: simulate(key, simulator, state, 1)[1]))
+    longest = min(_CHUNK_STEPS, max(2 * native.MIN_LENGTH, _CHUNK_BYTES // (num_seeds * step_bytes)))
+    # A seed's state is copied once a chunk, so a large state needs long chunks.
+    longest = max(longest, num_bytes(state) // step_bytes)
+    fewest = -(-length // longest)
+    # A divisor leaves no shorter last chunk, which would be compiled apart.
+    return next((length // count for count in range(fewest, 2 * fewest) if length % count == 0), longest)
+
+
+def _advance_seed(
+    key: jax.Array,
+    state: RunState,
+    learner: Learner,
+    simulator: Simulator,
+    record: Any,
+    plan: Plan,
+    num_seeds: int,
+) -> tuple[RunState, Any]:
+    def learn(state: RunState, length: int) -> RunState:
+        if not length:
+            return state
+        chunk = _chunk_length(key, simulator, state, num_seeds, length)
+        step = partial(_learn_chunk, key, learner, simulator)
+        state = lax.scan(lambda state, _: (step(state, chunk), None), state, length=length // chunk)[0]
+        return step(state, length % chunk) if length % chunk else state
+
+    def learn_and_record(state: RunState, _: None) -> tuple[RunState, Any]:
+        state = learn(state, plan.record_every)
+        weights = learner.estimate(state.learner)
+        return state, weights if record is None else record(weights)
+
+    num_records, rest = divmod(plan.num_steps, plan.record_every)
+    state, history = lax.scan(learn_and_record, state, length=num_records)
+    state = learn(state, rest)
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.learner)]).all()
+    return RunState(state.learner, state.simulator, state.step, ~finite), history
+
+
+@partial(jax.jit, static_argnames="plan")
+def advance(
+    seeds: jax.Array,
+    key: jax.Array,
+    learner: Learner,
+    simulator: Simulator,
+    start: Any,
+    record: Any,
+    plan: Plan,
+) -> tuple[RunState, Any]:
+    """Run these seeds from `start`: a run's state with a seed axis, a learner's without, or None."""
+
+    def one(seed: jax.Array) -> tuple[RunState, Any]:
+        own_key = jax.random.fold_in(key, seed)
+        if isinstance(start, RunState):
+            state = jax.tree.map(lambda leaf: leaf[seed], start)
+        else:
+            state = begin(own_key, learner.init() if start is None else start, simulator)
+        return _advance_seed(own_key, state, learner, simulator, record, plan, len(seeds))
+
+    return jax.vmap(one)(seeds)

@@ -1,0 +1,119 @@
+"""Loops of small steps, compiled to machine code on the CPU and left parallel elsewhere.
+
+A learning step touches a handful of numbers. XLA's CPU runtime dispatches each operation of a loop
+on each step, at about 100 ns apiece, unless the loop is marked to be emitted as one native function.
+That is 5 to 30 times faster, but takes small operations of simple kinds only, and no scatter. So on
+the CPU such a loop runs seed by seed; on a GPU, and under `grad`, all seeds advance together.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+# XLA hands larger operations to a library or to its thread pool, and a native loop can call neither.
+MAX_OPERAND = 4095
+MAX_WORK = 16384
+# Entering a native loop costs about as much as this many dispatched steps save.
+MIN_LENGTH = 32
+
+_NESTING = {"jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "scan", "while"}
+_READING = {"dynamic_slice", "gather"}
+_FREE = {"broadcast_in_dim", "reshape", "slice", "squeeze", "stop_gradient"}
+_COMPUTING = {
+    *(
+        "abs",
+        "add",
+        "clamp",
+        "div",
+        "integer_pow",
+        "max",
+        "min",
+        "mul",
+        "neg",
+        "rem",
+        "sign",
+        "square",
+        "sub",
+    ),
+    *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
+    *("concatenate", "convert_element_type", "iota", "stack", "transpose", "unstack"),
+    *("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
+}
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _NESTING:
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from _equations(inner)
+        else:
+            yield equation
+
+
+def _is_small(jaxpr: Any) -> bool:
+    work = 0
+    for equation in _equations(jaxpr):
+        name = equation.primitive.name
+        if name in _READING or name in _FREE:
+            touched = equation.outvars
+        elif name == "dynamic_update_slice":
+            touched = equation.invars[1:]
+        elif name in _COMPUTING:
+            touched = [*equation.invars, *equation.outvars]
+        else:
+            return False
+        size = max(math.prod(variable.aval.shape) for variable in touched)
+        work += size * (name in _COMPUTING)
+        if size > MAX_OPERAND:
+            return False
+    return work <= MAX_WORK
+
+
+def unless_batched(serial: Callable[..., Any], parallel: Callable[..., Any]) -> Callable[..., Any]:
+    """One function in two forms: `serial` as it stands, and `parallel` under `vmap` and `grad`."""
+    function = jax.custom_batching.custom_vmap(serial)
+
+    @function.def_vmap
+    def _(size: int, batched: Any, *arguments: Any) -> Any:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+        return jax.vmap(parallel, axes, axis_size=size)(*arguments), True
+
+    return _differentiated_as(parallel, function)
+
+
+def _differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return wrapped
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """`lax.scan`, as one native loop for each member of a batch where the CPU can do that."""
+    # Tracing first turns whatever `step` closes over into arguments, which may then be batched.
+    traced, shapes = jax.make_jaxpr(lambda *both: lax.scan(step, *both), return_shape=True)(carry, inputs)
+    jaxpr, num_constants = traced.jaxpr, len(traced.consts)
+    operands = [*traced.consts, *jax.tree.leaves((carry, inputs))]
+
+    def plain(*operands: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, operands[:num_constants], *operands[num_constants:])
+
+    def marked(*operands: Any) -> list[Any]:
+        # XLA aborts on a native function with an unused argument, so each one is also returned.
+        # The barriers keep JAX from pruning those returns.
+        results = jax.jit(lambda *given: lax.optimization_barrier((plain(*given), given)))(*operands)
+        return lax.optimization_barrier(
+            set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        )[0]
+
+    if len(jax.tree.leaves(inputs)[0]) >= MIN_LENGTH and _is_small(jaxpr):
+        native = _differentiated_as(plain, jax.custom_batching.sequential_vmap(marked))
+        results = lax.platform_dependent(*operands, cpu=native, default=plain)
+    else:
+        results = plain(*operands)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

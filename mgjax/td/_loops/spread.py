@@ -1,0 +1,80 @@
+"""Sharing seeds among devices, or among the cores of one CPU."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from mgjax._core.errors import is_traced
+from mgjax.td._loops.advance import Plan, advance
+
+# Fewer transitions take less time than starting a thread does.
+_WORTH_A_THREAD = 200_000
+
+
+def _groups(num_seeds: int, num_groups: int) -> np.ndarray:
+    """[groups, seeds in each]. The last seed is repeated to make them equal, so that one program serves all."""
+    size = -(-num_seeds // num_groups)
+    return np.minimum(np.arange(num_groups * size, dtype=np.int32), num_seeds - 1).reshape(num_groups, size)
+
+
+@partial(jax.jit, static_argnames=("plan", "num_seeds", "mesh"))
+def _on_mesh(arguments: Any, plan: Plan, num_seeds: int, mesh: Mesh) -> Any:
+    split, whole = PartitionSpec("seeds"), PartitionSpec()
+    shard = jax.shard_map(
+        lambda seeds, arguments: advance(seeds, *arguments, plan),
+        mesh=mesh,
+        in_specs=(split, whole),
+        out_specs=split,
+        check_vma=False,
+    )
+    results = shard(_groups(num_seeds, mesh.size).ravel(), arguments)
+    # Every process gets every seed, so that the same script can go on to plot them.
+    gathered = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, whole))
+    return jax.tree.map(lambda leaf: leaf[:num_seeds], gathered)
+
+
+def over_devices(arguments: Any, plan: Plan, num_seeds: int, devices: Sequence[Any]) -> Any:
+    mesh = Mesh(np.array(devices), ("seeds",))
+    if not is_traced(arguments) and not mesh.is_multi_process:
+        arguments = jax.device_put(arguments, NamedSharding(mesh, PartitionSpec()))
+    return _on_mesh(arguments, plan, num_seeds, mesh)
+
+
+@partial(jax.jit, static_argnames="num_seeds")
+def _join(parts: list[Any], num_seeds: int) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:num_seeds], *parts)
+
+
+def _num_threads(arguments: Any, num_seeds: int, num_steps: int) -> int:
+    if is_traced((arguments, jnp.zeros(()))):
+        return 1
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+    if any(device.platform != "cpu" for leaf in arrays for device in leaf.devices()):
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, num_seeds, num_seeds * num_steps // _WORTH_A_THREAD))
+
+
+def over_cores(arguments: Any, plan: Plan, num_seeds: int) -> Any:
+    """A native loop uses one core, but programs that different threads start run side by side."""
+    first, *others = _groups(num_seeds, _num_threads(arguments, num_seeds, plan.num_steps))
+    result = advance(first, *arguments, plan)  # This compiles, and returns while the program runs.
+    if not others:
+        return result
+    if is_traced(result):  # A schedule or a simulator closes over a tracer.
+        return _join([result, *(advance(seeds, *arguments, plan) for seeds in others)], num_seeds)
+    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def in_thread(seeds: np.ndarray) -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return jax.block_until_ready(advance(seeds, *arguments, plan))
+
+    with ThreadPoolExecutor(len(others)) as pool:
+        return _join([result, *pool.map(in_thread, others)], num_seeds)

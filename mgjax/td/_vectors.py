@@ -1,0 +1,150 @@
+"""Feature vectors, sparse or dense, and running sums of them that do not stall in float32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mgjax._core.pytree import pytree, replaced, static
+from mgjax.td._loops.native import unless_batched
+
+_UNROLL = 16
+
+
+def row(table: jax.Array, index: Any, axis: int = 0) -> jax.Array:
+    """`table[index]` for a scalar index, without the test for a negative one."""
+    return lax.dynamic_index_in_dim(table, index, axis, keepdims=False, allow_negative_indices=False)
+
+
+def rows(table: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
+    """`table[indices]` along `axis`, for indices known to be in range."""
+    where = (slice(None),) * axis + (indices,)
+    return table.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
+    """A scatter as a loop of in-place writes: the form that a native loop can hold."""
+
+    def scatter(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+        def write(table: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            new = change(row(table, slot[0], axis), slot[1])
+            return lax.dynamic_update_index_in_dim(
+                table, new, slot[0], axis, allow_negative_indices=False
+            ), None
+
+        return lax.scan(write, table, (indices, values), unroll=len(indices) <= _UNROLL)[0]
+
+    return scatter
+
+
+def _kahan(parts: jax.Array, increment: Any) -> jax.Array:
+    pending = parts[1] + increment
+    total = parts[0] + pending
+    return jnp.stack([total, pending - (total - parts[0])])
+
+
+def _scatter_add(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+    return table.at[indices].add(values, mode="promise_in_bounds")
+
+
+def _scatter_kahan(parts: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
+    # Adding before carrying lets an index repeat: every copy then writes the same pair.
+    parts = parts.at[1, indices].add(values, mode="promise_in_bounds")
+    return parts.at[:, indices].set(_kahan(rows(parts, indices, 1), 0), mode="promise_in_bounds")
+
+
+_add_at = unless_batched(_slot_by_slot(jnp.add, 0), _scatter_add)
+_kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _scatter_kahan)
+
+
+@pytree
+class Vector:
+    """A vector as `values` in slots. A slot's place is in `indices`, where repeats add up.
+
+    Without indices the vector is dense. A padding slot has the value 0.
+    """
+
+    indices: jax.Array | None
+    values: jax.Array
+    size: int = static()
+
+    def __mul__(self, factor: Any) -> "Vector":
+        """Times a scalar, or one factor for each slot."""
+        return replaced(self, values=self.values * factor)
+
+    def __add__(self, other: "Vector") -> "Vector":
+        if self.indices is None or other.indices is None:
+            return dense(self.to_dense() + other.to_dense())
+        return concatenate([self, other])
+
+    def pick(self, array: jax.Array, axis: int = 0) -> jax.Array:
+        """The entries of a dense array that belong to the slots."""
+        return array if self.indices is None else rows(array, self.indices, axis)
+
+    def dot(self, array: jax.Array) -> jax.Array:
+        """The product with a dense [size] or [size, n] array."""
+        return (self.pick(array).T * self.values).sum(axis=-1)
+
+    def entries_at(self, other: "Vector") -> jax.Array:
+        """This vector's entries at the slots of `other`, which is of the same kind."""
+        if self.indices is None or other.indices is None:
+            return self.values
+        return jnp.where(self.indices[:, None] == other.indices, self.values[:, None], 0).sum(axis=0)
+
+    def add_to(self, array: jax.Array) -> jax.Array:
+        if self.indices is None:
+            return array + self.values
+        if len(self.indices) == 1:  # A comparison fuses with the pass that made `array`.
+            return array + jnp.where(lax.iota(jnp.int32, self.size) == self.indices, self.values, 0)
+        return _add_at(array, self.indices, self.values)
+
+    def to_dense(self) -> jax.Array:
+        return self.add_to(jnp.zeros(self.size, self.values.dtype))
+
+
+def dense(values: jax.Array) -> Vector:
+    return Vector(None, values, len(values))
+
+
+def concatenate(vectors: Sequence[Vector]) -> Vector:
+    """The slots of several vectors side by side. Dense vectors are laid end to end."""
+    values = jnp.concatenate([vector.values for vector in vectors])
+    if vectors[0].indices is None:
+        return dense(values)
+    return Vector(
+        jnp.concatenate([jnp.asarray(vector.indices) for vector in vectors]), values, vectors[0].size
+    )
+
+
+@pytree
+class Sum:
+    """A running sum with its rounding error beside it (Kahan, 1965).
+
+    A float32 weight near 10,000 ignores increments below 0.0005. At discount 0.9999 and step 0.01,
+    plain TD would therefore stop 5% short of the value.
+    """
+
+    parts: jax.Array  # [2, size, ...]: the rounded sum, and what rounding has left out
+
+    @staticmethod
+    def of(total: jax.Array) -> "Sum":
+        return Sum(jnp.stack([total, jnp.zeros_like(total)]))
+
+    @property
+    def total(self) -> jax.Array:
+        return self.parts[0] + self.parts[1]
+
+    def at(self, vector: Vector) -> jax.Array:
+        """The entries that belong to the slots of `vector`."""
+        return vector.pick(self.parts, axis=1)[0]
+
+    def dot(self, vector: Vector) -> jax.Array:
+        return (self.at(vector) * vector.values).sum()
+
+    def add(self, vector: Vector) -> "Sum":
+        """Add a vector, in time proportional to its slots. Its values may be rows of a matrix."""
+        if vector.indices is None:
+            return Sum(_kahan(self.parts, vector.values))
+        return Sum(_kahan_at(self.parts, vector.indices, vector.values))

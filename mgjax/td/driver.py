@@ -1,0 +1,215 @@
+"""Running a learner on a simulator, or on recorded transitions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._core.errors import error_if, is_traced
+from mgjax._core.limits import check_index_range, check_memory
+from mgjax._core.pytree import pytree, replaced
+from mgjax.td._arguments import as_partial, read_count
+from mgjax.td._loops.advance import Plan, begin, num_bytes, simulate
+from mgjax.td._loops.spread import over_cores, over_devices
+from mgjax.td.learners.base import Learner, RunState
+from mgjax.td.simulators.base import Simulator
+from mgjax.td.transition import Transition, check_states
+
+_PROGRESS_UPDATES = 50
+
+
+def run(
+    key: jax.Array,
+    learner: Learner,
+    simulator: Simulator,
+    num_steps: int,
+    num_seeds: int | None = None,
+    record_every: int | None = None,
+    devices: Sequence[Any] | None = None,
+    *,
+    state: Any = None,
+    record: Callable[[jax.Array], Any] | None = None,
+    progress: bool = False,
+    throw: bool = True,
+) -> tuple[RunState, Any]:
+    """Learn from `num_steps` transitions on each of `num_seeds` independent seeds.
+
+    Seed i's transitions depend on the key, i and the simulator alone, so learners compare on the same
+    samples. Memory grows with the records, not with the steps.
+
+    Args:
+        num_seeds: without it there is no seed axis.
+        record_every: record k is taken after `(k + 1) * record_every` steps. By default, only at the end.
+        devices: devices to share the seeds among, such as `jax.devices()`.
+        state: `learner.init(weights)` to start from, or an earlier run's state to continue. With the
+            same key, a continued run equals one long run.
+        record: a function of the weights, whose result is recorded in their place.
+        progress: whether to show a progress bar, which needs tqdm.
+        throw: whether to raise if a seed diverges. If not, see `state.diverged`.
+
+    Returns:
+        The run's state, and the history: weights [seeds, records, features].
+    """
+    if not isinstance(learner, Learner) or not isinstance(simulator, Simulator):
+        raise TypeError(
+            f"run takes a key, a learner and a simulator, not a {type(learner).__name__} and a "
+            f"{type(simulator).__name__}. For a chain, pass td.simulator(mrp)."
+        )
+    num_steps = read_count(num_steps, "num_steps")
+    plan = Plan(num_steps, num_steps if record_every is None else read_count(record_every, "record_every"))
+    if plan.record_every > num_steps:
+        raise ValueError(f"record_every is {record_every}, so {num_steps} steps would leave no record.")
+    num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
+    if devices is not None and not len(devices):
+        raise ValueError("devices is empty. Pass None for the default device.")
+    if isinstance(state, RunState):
+        state, num_seeds = _continue(state, num_seeds, num_steps)
+    record = None if record is None else as_partial(record)
+    _check_job(learner, simulator, state, record, num_steps // plan.record_every, num_seeds or 1)
+
+    def advance(state: Any, plan: Plan) -> tuple[RunState, Any]:
+        arguments = key, learner, simulator, state, record
+        if devices is None:
+            return over_cores(arguments, plan, num_seeds or 1)
+        return over_devices(arguments, plan, num_seeds or 1, devices)
+
+    state, history = _with_progress(advance, state, plan) if progress else advance(state, plan)
+    if throw:
+        failed = state.diverged.any() if is_traced(state) else np.asarray(state.diverged).any()
+        learned, history = error_if((state.learner, history), failed, _describe_divergence, state.diverged)
+        state = replaced(state, learner=learned)
+    return (state, history) if num_seeds else _first_seed((state, history))
+
+
+@jax.jit
+def _first_seed(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[0], tree)
+
+
+def _describe_divergence(diverged: np.ndarray) -> str:
+    return (
+        f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, are no "
+        "longer finite. Lower the step size, and check that rewards and observations are finite and that the "
+        "features cover every observation. With throw=False, state.diverged marks those seeds instead."
+    )
+
+
+def _continue(state: RunState, num_seeds: int | None, num_steps: int) -> tuple[RunState, int | None]:
+    """The state with a seed axis, and the number of seeds that it came with."""
+    shape = jnp.shape(state.step)
+    if len(shape) > 1 or (num_seeds is not None and shape != (num_seeds,)):
+        raise ValueError(f"state has seed axes {shape}, which do not match num_seeds={num_seeds}.")
+    if not is_traced(state.step):
+        check_index_range(int(np.max(np.asarray(state.step))) + num_steps, "Counting the steps of this run")
+    return (state, shape[0]) if shape else (jax.tree.map(lambda leaf: leaf[None], state), None)
+
+
+@jax.jit
+def _blank(learner: Learner, record: Any) -> tuple[Any, Any]:
+    state = learner.init()
+    return state, learner.estimate(state) if record is None else record(learner.estimate(state))
+
+
+def _check_job(
+    learner: Learner, simulator: Any, state: Any, record: Any, num_records: int, num_seeds: int
+) -> None:
+    num_states, covered = getattr(simulator, "num_states", None), learner.features.num_states
+    if None not in (num_states, covered) and num_states != covered:
+        raise ValueError(f"The simulator has {num_states} states, but the features are for {covered}.")
+    blank, one_record = _blank.eval_shape(learner, record)
+    if state is not None:
+        given, seed_axes = (state.learner, 1) if isinstance(state, RunState) else (state, 0)
+        shapes = [jnp.shape(leaf)[seed_axes:] for leaf in jax.tree.leaves(given)]
+        if shapes != [leaf.shape for leaf in jax.tree.leaves(blank)]:
+            raise ValueError("state must come from this learner's init, or from a run of this learner.")
+    # A state is held three times over: as a loop's input, as its output, and joined across threads.
+    check_memory(
+        3.0 * num_seeds * num_bytes(blank), f"Learning on {num_seeds:,} seeds", "Use fewer seeds or features"
+    )
+    check_memory(
+        2.0 * num_seeds * num_records * num_bytes(one_record),
+        f"A history of {num_records:,} records on {num_seeds:,} seeds",
+        "Raise record_every, or record a summary with record=",
+    )
+
+
+def _with_progress(advance: Callable[[Any, Plan], Any], state: Any, plan: Plan) -> tuple[RunState, Any]:
+    """The run as a series of continued runs, so that nothing inside a loop calls the host."""
+    from tqdm.auto import tqdm
+
+    every, done, histories = plan.record_every, 0, []
+    stride = -(-plan.num_steps // _PROGRESS_UPDATES)
+    with tqdm(total=plan.num_steps, unit="step", unit_scale=True) as bar:
+        while (left := plan.num_steps - done) > 0:
+            length = min(
+                left, stride - stride % every if stride >= every else min(stride, every - done % every)
+            )
+            state, history = jax.block_until_ready(advance(state, Plan(length, min(every, length))))
+            if (done + length) // every > done // every:
+                histories.append(history)
+            done += length
+            bar.update(length)
+    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *histories)
+
+
+@partial(jax.jit, static_argnames=("num_steps", "num_seeds"))
+def _sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None) -> Transition:
+    def one(seed: Any) -> Transition:
+        own_key = jax.random.fold_in(key, seed)
+        return simulate(own_key, simulator, begin(own_key, None, simulator), num_steps)[1]
+
+    return one(0) if num_seeds is None else jax.vmap(one)(jnp.arange(num_seeds))
+
+
+def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None = None) -> Transition:
+    """The transitions that `run` learns from with this key, along axes [seeds, steps]."""
+    num_steps = read_count(num_steps, "num_steps")
+    num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
+    size = num_bytes(_sample.eval_shape(key, simulator, num_steps, num_seeds))
+    check_memory(
+        2.0 * size, "Keeping these transitions", "Take fewer, or learn with td.run, which keeps none"
+    )
+    return _sample(key, simulator, num_steps, num_seeds)
+
+
+@pytree
+class _Recording(Simulator):
+    transitions: Transition
+
+    def init(self, key: jax.Array) -> None:
+        return None
+
+    def draw(self, key: jax.Array, steps: jax.Array) -> Transition:
+        return jax.tree.map(
+            lambda column: jax.lax.dynamic_slice_in_dim(column, steps[0], len(steps)), self.transitions
+        )
+
+    def step(self, state: None, drawn: Transition, learner_state: Any) -> tuple[None, Transition]:
+        return None, drawn
+
+
+def replay(
+    learner: Learner,
+    transitions: Transition,
+    record_every: int | None = None,
+    *,
+    state: Any = None,
+    record: Callable[[jax.Array], Any] | None = None,
+    throw: bool = True,
+) -> tuple[Any, Any]:
+    """Learn from recorded transitions [steps], in order. For several recordings, use `jax.vmap`.
+
+    The options are those of `run`. Returns the learner's state, and the history [records, features].
+    """
+    if transitions.reward.ndim != 1:
+        raise ValueError(
+            f"transitions must have one axis, not shape {transitions.reward.shape}. Use jax.vmap."
+        )
+    check_states(transitions, learner.features.num_states)
+    state = state.learner if isinstance(state, RunState) else state
+    job = jax.random.key(0), learner, _Recording(transitions), len(transitions.reward), None, record_every
+    state, history = run(*job, state=state, record=record, throw=throw)
+    return state.learner, history

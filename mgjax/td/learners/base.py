@@ -1,0 +1,119 @@
+"""The interface of all learners, and the state that they share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._core.convert import float_dtype
+from mgjax._core.errors import is_traced
+from mgjax._core.pytree import pytree
+from mgjax.td._arguments import read_floats, read_scalar
+from mgjax.td._vectors import Sum, Vector, dense
+from mgjax.td.features import Features
+from mgjax.td.transition import Transition
+
+
+@pytree
+class RunState:
+    """Where a run stands. With seeds, every array has their axis first.
+
+    Attributes:
+        learner: the learner's state.
+        simulator: the simulator's state.
+        step: how many transitions have been drawn.
+        diverged: whether the learner's state is no longer finite.
+    """
+
+    learner: Any
+    simulator: Any
+    step: jax.Array
+    diverged: jax.Array
+
+
+@pytree
+class Learner:
+    """A pytree with three pure methods. A subclass writes `init`, `update` and `estimate`."""
+
+    features: Features
+
+    def init(self, weights: Any = None) -> Any:
+        """The state before any transition, with these weights of the finest features, or zeros."""
+        raise NotImplementedError
+
+    def update(self, state: Any, transition: Transition) -> Any:
+        """The state after one more transition."""
+        raise NotImplementedError
+
+    def estimate(self, state: Any) -> jax.Array:
+        """The weights of the finest features, from one state."""
+        raise NotImplementedError
+
+    def weights(self, state: Any) -> jax.Array:
+        """The weights of the finest features, from a learner's state or a run's, with any seed axes."""
+        return _weights(self, state.learner if isinstance(state, RunState) else state)
+
+    def _read_weights(self, weights: Any) -> jax.Array:
+        size = self.features.num_features
+        if weights is None:
+            return jnp.zeros(size, float_dtype())
+        weights = read_floats(weights, "weights")
+        if weights.shape != (size,):
+            raise ValueError(f"weights must have shape ({size},), not {weights.shape}.")
+        return weights
+
+
+@jax.jit
+def _weights(learner: Learner, state: Any) -> jax.Array:
+    estimate = learner.estimate
+    for _ in range(jax.tree.leaves(state)[0].ndim - jax.tree.leaves(jax.eval_shape(learner.init))[0].ndim):
+        estimate = jax.vmap(estimate)
+    return estimate(state)
+
+
+@pytree
+class Trace:
+    """The eligibility trace z, and the factor λγ that it is yet to be decayed by."""
+
+    values: jax.Array
+    decay: jax.Array
+
+
+@pytree
+class State:
+    """What a linear learner knows. `trace` is None when λ = 0; `memory` is the learner's own."""
+
+    weights: Sum
+    trace: Trace | None
+    step: jax.Array
+    memory: Any = None
+
+    @staticmethod
+    def initial(weights: jax.Array, trace_decay: jax.Array | None, memory: Any = None) -> "State":
+        trace = None if trace_decay is None else Trace(jnp.zeros_like(weights), jnp.zeros((), weights.dtype))
+        return State(Sum.of(weights), trace, jnp.zeros((), jnp.int32), memory)
+
+    def temporal_difference(self, here: Vector, after: Vector, transition: Transition) -> jax.Array:
+        return transition.temporal_difference(self.weights.dot(here), self.weights.dot(after))
+
+
+def read_trace_decay(trace_decay: Any) -> jax.Array | None:
+    """λ, or None if it is known to be 0: then no trace is kept, and a step stays sparse."""
+    trace_decay = read_scalar(trace_decay, "trace_decay", 0, 1)
+    return None if not is_traced(trace_decay) and np.asarray(trace_decay) == 0 else trace_decay
+
+
+def follow_trace(
+    trace: Trace | None, trace_decay: Any, here: Vector, transition: Transition, replacing: bool = False
+) -> tuple[Vector, Trace | None]:
+    """z ← λγz + φ(s), with the last step's γ. Returns z, and the trace for the next step."""
+    if trace is None:
+        return here, None
+    values = trace.decay * trace.values
+    if replacing:
+        active = here.to_dense()
+        values = jnp.where(active != 0, active, values)
+    else:
+        values = here.add_to(values)
+    return dense(values), Trace(values, jnp.where(transition.done, 0, trace_decay * transition.discount))

@@ -1,0 +1,81 @@
+"""Simultaneous multigrid TD, with given steps or adaptive ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mgjax._core.pytree import assign, pytree
+from mgjax.td._arguments import read_step_size, step_size_at
+from mgjax.td._levels import Levels, to_finest
+from mgjax.td._vectors import Sum, Vector
+from mgjax.td.features import as_features
+from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
+from mgjax.td.transition import Transition
+
+
+@pytree
+class SimultaneousMultigridTD(Learner):
+    """S-MGTD(λ), Algorithm 5.2 of Ziv (2004): one temporal difference d updates every level.
+
+        v(s) = Σ_l φ_l(s)ᵀω_l,    z_l ← λγz_l + φ_l(s),    ω_l ← ω_l + α_l·z_l·d
+
+    With no `step_size`, each feature i of each level finds its own step from a running estimate D_i
+    of its diagonal entry in the Galerkin operator. That is a stochastic Jacobi sweep on all levels:
+
+        D_i ← D_i + (1 - γ)·φ_i(s)² + (γ/2)·(φ_i(s) - φ_i(s'))²,    α_i = 1 / (1 + D_i)
+        ω_i ← ω_i + α_i·φ_i(s)·d / max(1, Σ_j α_j·φ_j(s)²)
+
+    The rule wants smooth interpolation down to one feature, as `build_interpolators` gives.
+
+    Args:
+        features: `Features`, or a matrix [states, features].
+        interpolators: dense or sparse matrices [fine, coarse], finest first.
+        step_size: a scalar or a schedule for every level, or a sequence with one for each.
+        trace_decay: λ.
+    """
+
+    levels: Levels
+    step_size: Any
+    trace_decay: jax.Array | None
+
+    def __init__(
+        self, features: Any, interpolators: Sequence[Any], step_size: Any = None, trace_decay: Any = 0.0
+    ) -> None:
+        features = as_features(features)
+        levels = Levels.of(features, to_finest(interpolators, features.num_features))
+        step_size = None if step_size is None else read_step_size(step_size, len(levels.sizes))
+        assign(self, features=features, levels=levels, step_size=step_size)
+        assign(self, trace_decay=read_trace_decay(trace_decay))
+
+    def init(self, weights: Any = None) -> State:
+        weights = self.levels.embed(self._read_weights(weights))
+        diagonal = Sum.of(jnp.zeros_like(weights)) if self.step_size is None else None
+        return State.initial(weights, self.trace_decay, diagonal)
+
+    def update(self, state: State, transition: Transition) -> State:
+        here, after = self.levels.pair(transition)
+        error = state.temporal_difference(here, after, transition)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        if self.step_size is None:
+            steps, diagonal = self._adapt(state.memory, here, after, transition)
+        else:
+            steps, diagonal = self.levels.spread(step_size_at(self.step_size, state.step), direction), None
+        return State(state.weights.add(direction * (steps * error)), trace, state.step + 1, diagonal)
+
+    def _adapt(self, diagonal: Sum, here: Vector, after: Vector, transition: Transition) -> tuple[Any, Sum]:
+        # A feature can fill several slots, so each square is written as slot value times whole entry.
+        pairs = list(zip(self.levels.split(here), self.levels.split(after), strict=True))
+        own = jnp.concatenate([first.entries_at(first) for first, _ in pairs])
+        fall = own - jnp.concatenate([second.entries_at(first) for first, second in pairs])
+        rise = jnp.concatenate(
+            [second.entries_at(second) - first.entries_at(second) for first, second in pairs]
+        )
+        half = transition.discount / 2
+        diagonal = diagonal.add(here * (transition.complement * own + half * fall) + after * (half * rise))
+        steps = 1 / (1 + diagonal.at(here))
+        return steps / jnp.maximum(1, (steps * here.values * own).sum()), diagonal
+
+    def estimate(self, state: State) -> jax.Array:
+        return self.levels.interpolate(state.weights.total)

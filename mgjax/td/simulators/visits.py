@@ -1,0 +1,131 @@
+"""Where a chain's trajectories spend their time, and where they get stuck. On the host."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.sparse.linalg import splu
+
+from mgjax._core.errors import is_traced
+from mgjax._models.mrp import MRP
+from mgjax.td._arguments import put, read_count, read_floats
+from mgjax.td.simulators.choices import discounts
+
+# A sparse factorisation of a larger chain can fill in beyond memory.
+_DIRECT_LIMIT = 3000
+
+
+class Structure(NamedTuple):
+    """A closed class is a set of states that reach each other, and that a trajectory never leaves."""
+
+    settled: np.ndarray  # in a closed class that pays nothing: worth 0, so the episode ends
+    absorbing: np.ndarray  # a closed class of one state that pays: the episode is cut there
+    traps: np.ndarray  # one state of each other closed class
+    episodic: bool
+    irreducible: bool
+
+    @property
+    def explorable(self) -> bool:
+        """Whether every trajectory ends up visiting the same states."""
+        return len(self.traps) + self.episodic == 1
+
+
+def _closed_classes(matrix: sp.csr_array, leaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each state's class, and for each class whether it is closed."""
+    count, labels = connected_components(matrix, connection="strong")
+    entries, closed = matrix.tocoo(), np.ones(count, bool)
+    closed[labels[entries.row[labels[entries.row] != labels[entries.col]]]] = False
+    closed[labels[leaks]] = False
+    return labels, closed
+
+
+def find_structure(mrp: MRP) -> Structure:
+    """The chain's closed classes. Raises if one of them has no finite value."""
+    leaks = np.asarray(mrp.termination) > 0
+    labels, closed = _closed_classes(mrp.to_scipy(), leaks)
+    pays = np.ones_like(closed)
+    if not is_traced(mrp.reward):
+        pays = np.bincount(labels, np.asarray(mrp.reward) != 0) > 0
+        complement = discounts(mrp)[1]
+        if not is_traced(complement):
+            endless = (closed & (np.bincount(labels, complement) == 0))[labels] & (
+                np.asarray(mrp.reward) != 0
+            )
+            if endless.any():
+                raise ValueError(
+                    f"State {endless.argmax()} has no finite value: it pays for ever with discount 1. "
+                    "Lower the discount, or let the episode end."
+                )
+    irreducible = len(closed) == 1
+    settled = closed & ~pays & (not irreducible)
+    absorbing = closed & pays & (np.bincount(labels) == 1) & (not irreducible)
+    traps = np.unique(labels, return_index=True)[1][closed & ~settled & ~absorbing]
+    episodic = bool(leaks.any() or settled.any() or absorbing.any())
+    return Structure(settled[labels], absorbing[labels], traps, episodic, irreducible)
+
+
+def read_start(start: Any, num_states: int) -> jax.Array:
+    """A distribution [S], from one or from a state's index."""
+    if not isinstance(start, list | tuple) and not np.shape(start):
+        if is_traced(start):
+            return jax.nn.one_hot(start, num_states)
+        if read_count(start, "start", 0) >= num_states:
+            raise ValueError(f"start must be a state below {num_states}, not {start}.")
+        return put(np.arange(num_states) == start)
+    start = read_floats(start, "start", 0, 1)
+    if start.shape != (num_states,):
+        raise ValueError(
+            f"start must be a state, or a distribution of shape ({num_states},), not {start.shape}."
+        )
+    if not is_traced(start) and abs((total := np.asarray(start).sum(dtype=float)) - 1) > 1e-5:
+        raise ValueError(f"start must sum to 1, but sums to {total:.9g}.")
+    return start
+
+
+def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.ndarray:
+    """`stationary_distribution` in float64."""
+    size = mrp.num_states
+    start = np.full(size, 1 / size) if start is None else np.asarray(read_start(start, size), float)
+    stops = structure.settled | structure.absorbing
+    # One more state stands for the time between episodes.
+    moves = sp.diags_array(1.0 - stops) @ mrp.to_scipy()
+    ends = np.where(stops, 1, np.asarray(mrp.termination, float))
+    chain = sp.block_array(
+        [[moves, sp.csr_array(ends[:, None])], [sp.csr_array(start[None]), None]], format="csr"
+    )
+    chain.eliminate_zeros()
+
+    labels, closed = _closed_classes(chain, np.zeros(size + 1, bool))
+    reached = breadth_first_order(chain, size, return_predecessors=False)
+    classes, first = np.unique(labels[reached], return_index=True)
+    examples = reached[first][closed[classes]]
+    if len(examples) > 1:
+        raise ValueError(
+            f"The chain has no single stationary distribution: states {examples[0]} and {examples[1]} never "
+            "reach each other. Give a distribution, or a start that reaches only one of them."
+        )
+    members = np.flatnonzero(labels == labels[examples[0]])
+    shares = np.zeros(size + 1)
+    shares[members] = np.maximum(_balance(chain[members][:, members]), 0)
+    return shares[:size] / shares[:size].sum()
+
+
+def _balance(chain: sp.csr_array) -> np.ndarray:
+    """A multiple of the q with qᵀP = qᵀ, for an irreducible P. Solved, since P may be periodic."""
+    size = chain.shape[0]
+    if size <= _DIRECT_LIMIT:
+        leaving = chain - sp.diags_array(chain.diagonal())
+        system = (sp.diags_array(leaving.sum(axis=1)) - leaving).T.tocsr()
+        return splu(sp.vstack([system[:-1], np.ones((1, size))], format="csc")).solve(
+            np.eye(1, size, size - 1)[0]
+        )
+    raise NotImplementedError
+
+
+def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:
+    """The long-run share of its steps that `simulator(mrp, start=start)` takes from each state."""
+    if is_traced((mrp.layout, mrp.probabilities, start)):
+        raise TypeError("The stationary distribution is found on the host, so the chain cannot be traced.")
+    return put(long_run_shares(mrp, find_structure(mrp), start))

@@ -1,0 +1,95 @@
+"""One step of experience."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._core.convert import as_numpy
+from mgjax._core.errors import is_traced
+from mgjax._core.pytree import assign, pytree
+from mgjax._models import checks
+from mgjax.td._arguments import put, read_floats
+
+
+def read_discount(discount: Any) -> tuple[jax.Array, jax.Array]:
+    """The discount, and 1 - discount taken before rounding."""
+    rounded = read_floats(discount, "discount", 0, 1)
+    return rounded, 1 - rounded if is_traced(rounded) else put(1 - as_numpy(discount, "discount"))
+
+
+@pytree
+class Transition:
+    """One step, or many along leading axes.
+
+    Args:
+        observation: a state's index, an array, or a tree of arrays.
+        reward: what the step paid.
+        discount: the factor on the next observation's value; 0 when the episode terminates.
+        next_observation: what followed, before any reset. Ignored where the discount is 0.
+        done: whether the episode ends here, which clears traces. With a positive discount that is a
+            truncation, and the step still bootstraps.
+
+    Attributes:
+        complement: 1 - discount. In float32 it tells apart discounts near 1 that round alike.
+    """
+
+    observation: Any
+    reward: jax.Array
+    discount: jax.Array
+    next_observation: Any
+    done: jax.Array
+    complement: jax.Array
+
+    def __init__(
+        self, observation: Any, reward: Any, discount: Any, next_observation: Any, done: Any = False
+    ) -> None:
+        reward = read_floats(reward, "reward")
+        discount, complement = read_discount(discount)
+        per_step = {"discount": discount, "complement": complement, "done": put(done, bool)}
+        for name, array in per_step.items():
+            if array.shape not in ((), reward.shape):
+                raise ValueError(f"{name} must be a scalar or have shape {reward.shape}, not {array.shape}.")
+            assign(self, **{name: jnp.broadcast_to(array, reward.shape)})
+        assign(
+            self,
+            reward=reward,
+            observation=_read_observation(observation, "observation", reward.shape),
+            next_observation=_read_observation(next_observation, "next_observation", reward.shape),
+        )
+
+    def temporal_difference(self, value: jax.Array, next_value: jax.Array) -> jax.Array:
+        """r + γv' - v, arranged so that a discount near 1 loses no digits."""
+        return self.reward + self.discount * (next_value - value) - self.complement * value
+
+
+def _read_observation(observation: Any, name: str, shape: tuple[int, ...]) -> Any:
+    def read(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf if is_traced(leaf) else np.array(leaf))
+        if leaf.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"{name} must begin with the reward's shape {shape}, but has shape {leaf.shape}."
+            )
+        return leaf
+
+    return jax.tree.map(read, observation, is_leaf=lambda node: isinstance(node, list))
+
+
+def check_states(transitions: Transition, num_states: int | None) -> None:
+    """Raise unless every observation that matters is one of `num_states` indices, as far as can be seen."""
+    if num_states is None or is_traced(transitions):
+        return
+    for name, ignored in ("observation", False), ("next_observation", np.asarray(transitions.discount) == 0):
+        states = np.asarray(getattr(transitions, name))
+        if states.size != transitions.reward.size:
+            raise ValueError(
+                f"{name} must hold one state's index for each step, but has shape {states.shape}."
+            )
+        states = states.reshape(transitions.reward.shape)
+        checks.require(
+            ignored | ((states >= 0) & (states < num_states) & (states == np.round(states))),
+            lambda i, name=name, states=states: (  # type: ignore[misc]
+                f"{name} must be a state from 0 to {num_states - 1}, but is {states[i]}{checks.at(i)}."
+            ),
+        )

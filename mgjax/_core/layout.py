@@ -81,6 +81,8 @@ class Dense:
     def to_jax(self, values: jax.Array) -> jax.Array:
         return values.reshape(self.shape)
 
+    to_dense = to_jax
+
 
 @pytree
 class Padded:
@@ -153,6 +155,10 @@ class Padded:
     def to_jax(self, values: jax.Array) -> BCOO:
         return BCOO((values, jnp.stack([self.rows(), self.columns()], axis=1)), shape=self.shape)
 
+    def to_dense(self, values: jax.Array) -> jax.Array:
+        places = self.rows() * self.shape[1] + self.columns()
+        return sum_into(self.shape[0] * self.shape[1], places, values).reshape(self.shape)
+
 
 Layout = Dense | Padded
 
@@ -198,18 +204,25 @@ def pack(matrix: sp.csr_array, dtype: Any) -> tuple[Padded, np.ndarray]:
     return layout, values
 
 
-def locate(layout: Padded, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """On the host, the place in `values` of each given entry. An absent one gets `layout.size`."""
-    if not len(rows):
+def packed_places(matrix: sp.csr_array, layout: Padded) -> np.ndarray:
+    """The place in `values` that `pack` gave to each entry of `matrix`."""
+    width, num_rows = layout.slots.shape
+    lengths = np.diff(matrix.indptr)
+    slot = np.arange(matrix.nnz, dtype=np.int32) - np.repeat(matrix.indptr[:-1], lengths)
+    places = slot * np.int32(num_rows) + np.repeat(np.arange(num_rows, dtype=np.int32), lengths)
+    places[slot >= width] = np.arange(layout.slots.size, layout.size)
+    return places.astype(np.int32, copy=False)
+
+
+def locate(matrix: sp.csr_array, layout: Padded, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Likewise for the entries at the given positions. An absent one gets `layout.size`."""
+    if not rows.size:
         return np.zeros(0, np.int32)
-    places = layout.to_scipy(np.arange(layout.size) - layout.size)
-    places.sort_indices()
-    # Padding repeats a position: the first of each run stands for it.
-    first = np.r_[True, np.diff(places.indices) != 0][: places.nnz]
-    first[places.indptr[:-1][np.diff(places.indptr) > 0]] = True
-    places.data *= first
-    places.eliminate_zeros()
-    return (places[rows, columns] + layout.size).astype(np.int32)
+    offsets = packed_places(matrix, layout) - layout.size
+    return (
+        sp.csr_array((offsets, matrix.indices, matrix.indptr), shape=matrix.shape)[rows, columns]
+        + layout.size
+    )
 
 
 def host_coordinates(layout: Padded) -> tuple[np.ndarray, np.ndarray]:

@@ -12,11 +12,10 @@ from jax import lax
 
 from mgjax._core.convert import as_numpy, float_dtype
 from mgjax._core.errors import is_traced
+from mgjax._models.process import Horizon
 
 # A row sum this close to 1 is rounding, and counts as exactly 1.
 ROW_SUM_TOLERANCE = 1e-5
-# Up to this horizon, 1 / (1 - discount), a multigrid cycle can run in float32.
-SHORT_HORIZON = 2e5
 
 
 def as_floats(array: Any, name: str) -> Any:
@@ -50,13 +49,13 @@ def read_discount(discount: Any, num_states: int) -> dict[str, Any]:
     valid = (discount >= 0) & (discount <= 1)
     if is_traced(discount):
         rounded, rounding = jnp.where(valid, discount, np.nan), jnp.zeros_like(discount)
-        return {"discount": rounded, "discount_rounding": rounding, "short_horizon": False}
+        return {"discount": rounded, "discount_rounding": rounding, "horizon": Horizon.UNBOUNDED}
     require(valid, lambda i: f"discount must lie in [0, 1], but is {discount[i]:.17g}{at(i)}.")
     rounded = discount.astype(float_dtype())
     return {
         "discount": rounded,
         "discount_rounding": np.asarray(discount - rounded, rounded.dtype),
-        "short_horizon": bool(np.max(discount) <= 1 - 1 / SHORT_HORIZON),
+        "horizon": Horizon.of(np.max(discount)),
     }
 
 

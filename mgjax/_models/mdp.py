@@ -126,7 +126,7 @@ class MDP(Process):
         if transition is not None:
             new_reward = self.reward if reward is None else reward
             model = MDP(transition, new_reward, 0.0, self.permitted, self.substochastic)
-            kept = ("discount", "discount_rounding", "short_horizon")
+            kept = ("discount", "discount_rounding", "horizon")
             model = replaced(model, **{name: getattr(self, name) for name in kept})
         elif reward is not None:
             reward = transitions.as_table(reward, "reward")
@@ -141,7 +141,7 @@ class MDP(Process):
 
 def follow(mdp: MDP, policy: jax.Array) -> MRP:
     """`mdp.under(policy)` for [S, A] probabilities that are known to be valid."""
-    shared = ("discount", "discount_rounding", "substochastic", "short_horizon")
+    shared = ("discount", "discount_rounding", "substochastic", "horizon")
     fields = {name: getattr(mdp, name) for name in shared} | _mix(mdp, policy)
     return assemble(MRP, layout=mdp.chain_layout, entry_rewards=None, **fields)
 
@@ -181,5 +181,6 @@ def _merge_actions(layout: Layout) -> dict[str, Any]:
         }
     rows, columns = host_coordinates(layout)
     rows = rows % shape[0]
-    merged, _ = pack(sp.csr_array((np.ones(rows.size, bool), (rows, columns)), shape=shape), bool)
-    return {"chain_layout": merged, "chain_places": locate(merged, rows, columns)}
+    union = sp.csr_array((np.ones(rows.size, bool), (rows, columns)), shape=shape)
+    merged, _ = pack(union, bool)
+    return {"chain_layout": merged, "chain_places": locate(union, merged, rows, columns)}

@@ -1,5 +1,6 @@
 """What reward and decision processes share."""
 
+import enum
 from typing import Any
 
 import jax
@@ -10,6 +11,18 @@ from jax import lax
 from mgjax._core.errors import is_traced
 from mgjax._core.layout import Dense, Layout
 from mgjax._core.pytree import pytree, static
+
+
+class Horizon(enum.Enum):
+    """An upper limit on 1 / (1 - discount) that is known at compile time."""
+
+    SHORT = 2e5  # a multigrid cycle can run in float32
+    LONG = 2e7  # the discount alone gives a good error bound
+    UNBOUNDED = np.inf  # the discount may be 1, or is traced
+
+    @classmethod
+    def of(cls, discount: float) -> "Horizon":
+        return next(horizon for horizon in cls if discount <= 1 - 1 / horizon.value)
 
 
 @pytree
@@ -27,7 +40,7 @@ class Process:
     probabilities: jax.Array
     discount_rounding: jax.Array
     substochastic: bool = static()
-    short_horizon: bool = static()
+    horizon: Horizon = static()
 
     @property
     def num_states(self) -> int:

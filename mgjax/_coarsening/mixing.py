@@ -1,0 +1,66 @@
+"""Groups of states that mix fast, each of which needs only one coarse state.
+
+On a random graph pairing makes the coarse levels no sparser, and is also needless: relaxation soon
+makes any error constant. So each strongly joined component becomes one aggregate, if a trial shows
+that relaxation does that.
+"""
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import connected_components
+
+from mgjax._coarsening.chain import Chain
+
+SAMPLES = 32
+# An entry is strong if it is this large beside its row's mean.
+STRONG = 0.1
+DAMPING = 0.9
+# The trial ends unless every `STRETCH` sweeps shrink the roughness by this factor.
+STRETCH, CONTRACTION = 4, 0.45
+
+
+def _spreads_like_a_tree(weights: sp.csr_array) -> bool:
+    """Whether most short paths from a state end in different places, as they do not on a grid."""
+    lengths = np.diff(weights.indptr)
+    paths = weights[np.random.default_rng(0).integers(lengths.size, size=SAMPLES)]
+    paths.data[:] = 1
+    for _ in range(2 if weights.nnz < 12 * lengths.size else 1):
+        ends, positions = np.unique(paths.indices, return_inverse=True)
+        steps = weights[ends]
+        steps.data[:] = 1
+        paths = sp.csr_array((paths.data, positions, paths.indptr), shape=(SAMPLES, ends.size)) @ steps
+    spread = np.diff(paths.indptr) / np.maximum(paths.sum(axis=1), 1)
+    return bool(np.median(spread) > 0.5)
+
+
+def mixed_groups(chain: Chain) -> np.ndarray | None:
+    """The group of each state, or None if the chain does not mix fast within groups."""
+    if not _spreads_like_a_tree(chain.weights):
+        return None
+    weights = chain.weights
+    shares = weights.data.astype(np.float32)
+    shares /= np.repeat(np.maximum(chain.outflow, 1e-30).astype(np.float32), chain.lengths)
+    shares *= shares * np.repeat(chain.lengths.astype(np.float32), chain.lengths) >= STRONG
+    strong = sp.csr_array((shares, weights.indices, weights.indptr), shape=weights.shape)
+    total = strong @ np.ones(chain.size, np.float32)
+
+    # One slow mode would leave a sum of squares of about 1 from this start.
+    trial = np.random.default_rng(0).standard_normal(chain.size, np.float32)
+    roughness = np.inf
+    while roughness > 0.1:
+        for _ in range(STRETCH):
+            step = DAMPING * (strong @ trial - total * trial)
+            trial += step
+        previous, roughness = roughness, np.square(step).sum()
+        if not roughness <= CONTRACTION**2 * previous:
+            return None
+
+    groups = np.zeros(chain.size, np.int32)
+    if trial.var() * chain.size > 3:
+        strong = strong.copy()
+        strong.eliminate_zeros()
+        count, groups = connected_components(strong, connection="weak")
+        means = np.bincount(groups, trial) / np.bincount(groups)
+        if count > chain.size / 4 or np.square(trial - means.take(groups)).sum() > 3:
+            return None
+    return groups

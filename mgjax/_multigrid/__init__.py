@@ -1,0 +1,1 @@
+"""Multigrid on the device: hierarchies, smoothers, cycles and the Krylov method."""

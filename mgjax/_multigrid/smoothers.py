@@ -1,0 +1,130 @@
+"""Smoothers: each approximates A⁻¹, and a sweep is v ← v + smoother(A, b - Av).
+
+A smoother has one method, `prepare(layout, coarse)`, which runs on the host for each level. It
+returns a pytree that is called as `relax(operator, residual)`. That reads its numbers from the
+operator, so it stays right when the hierarchy follows a changing model.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+from jax import lax
+
+from mgjax._coarsening.independent import colour
+from mgjax._core.layout import Padded, host_coordinates, take
+from mgjax._core.operators import Operator
+from mgjax._core.pytree import pytree, static
+
+
+class Relaxation(Protocol):
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array: ...
+
+
+class Smoother(Protocol):
+    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation: ...
+
+
+@pytree
+class Richardson:
+    """v ← v + weight·(b - Av). On I - γP with weight 1 this is value iteration."""
+
+    weight: float = static(default=1.0)
+
+    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+        return self
+
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
+        return self.weight * residual
+
+
+@pytree
+class Jacobi:
+    """v ← v + weight·D⁻¹(b - Av), where D is the diagonal of A."""
+
+    weight: float = static(default=0.8)
+
+    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+        return self
+
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
+        return self.weight * residual / operator.diagonal
+
+
+@dataclass(frozen=True)
+class GaussSeidel:
+    """Solve each state's equation in turn, with the newest values of the others.
+
+    Args:
+        order: "index"; "coarse-fine", the C-points and then the F-points, as in Ziv (2004); or
+            "coloured", where states that are not neighbours move together. Only "coloured" is
+            parallel, so choose it on a GPU.
+    """
+
+    order: Literal["index", "coarse-fine", "coloured"] = "coarse-fine"
+
+    def __post_init__(self) -> None:
+        if self.order not in ("index", "coarse-fine", "coloured"):
+            raise ValueError(f"order must be 'index', 'coarse-fine' or 'coloured', not {self.order!r}.")
+
+    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+        rows, columns = host_coordinates(layout)
+        if self.order == "coloured":
+            edges = rows[rows != columns], columns[rows != columns]
+            colours = colour(sp.csr_array((np.ones(edges[0].size, bool), edges), shape=layout.shape))
+            return _ByColour(colours, int(colours.max()) + 1)  # type: ignore[arg-type]
+        turn = np.arange(layout.shape[0])
+        if self.order == "coarse-fine" and coarse is not None:
+            turn += turn.size * ~coarse
+        earlier = np.flatnonzero(turn[columns] < turn[rows])
+        places = earlier[np.argsort(turn[rows[earlier]], kind="stable")].astype(np.int32)
+        return _Substitution(places, rows[places], columns[places])
+
+
+@pytree
+class _Substitution:
+    """Forward substitution, one entry a step. So small a step compiles to a native loop on the CPU."""
+
+    places: jax.Array
+    rows: jax.Array
+    columns: jax.Array
+
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
+        def step(correction: jax.Array, entry: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+            row, column, factor = entry
+            own, other = (
+                lax.dynamic_slice(correction, (i,), (1,), allow_negative_indices=False) for i in (row, column)
+            )
+            return lax.dynamic_update_slice(
+                correction, own + factor * other, (row,), allow_negative_indices=False
+            ), None
+
+        factors = take(operator.weights, self.places) / take(operator.diagonal, self.rows)
+        return lax.scan(step, residual / operator.diagonal, (self.rows, self.columns, factors))[0]
+
+
+@pytree
+class _ByColour:
+    colours: jax.Array
+    num_colours: int = static()
+
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
+        def step(turn: jax.Array, correction: jax.Array) -> jax.Array:
+            return jnp.where(
+                self.colours == turn, (residual - operator @ correction) / operator.diagonal, correction
+            )
+
+        return lax.fori_loop(0, self.num_colours, step, jnp.zeros_like(residual))
+
+
+@pytree
+class FineRelaxation:
+    """Solve the equations of an independent set of states. Around an injection, this eliminates them."""
+
+    fine: jax.Array
+
+    def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
+        return jnp.where(self.fine, residual, 0) / operator.diagonal

@@ -1,0 +1,1 @@
+"""Known models: evaluation with a proved bound, its derivatives, and optimal control."""

@@ -1,0 +1,84 @@
+"""Derivatives by the implicit function theorem.
+
+If F(θ, v) = 0 and ∂F/∂v = -A, then A·dv = (∂F/∂θ)·dθ. That linear solve, and its transpose in
+reverse mode, are certified multigrid solves like the first. The rule calls itself for v, so it holds
+to any order.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mgjax._core.operators import Matrix
+from mgjax._core.pytree import replaced
+from mgjax._models.mrp import MRP
+from mgjax._planning.residual import Pair, differences
+from mgjax._planning.solve import Outcome, Problem, check_converged, solve
+from mgjax._planning.system import operator_of
+
+# (θ, v, problem) -> F(θ, v), and the chain whose I - γP is -∂F/∂v.
+Equation = Callable[[Any, Pair, Problem], tuple[jax.Array, MRP]]
+
+
+def apply(mrp: MRP, value: Pair, problem: Problem) -> jax.Array:
+    """A·value or Aᵀ·value, differentiably."""
+    operator = operator_of(mrp, problem.closed)
+    if problem.goal.transposed:
+        return operator.diagonal * value[0] - Matrix(operator.layout, operator.weights).T @ value[0]
+    return operator.leak * value[0] + operator.layout.sum_rows(differences(value, value), operator.weights)
+
+
+def linear_equation(
+    parameters: tuple[MRP, jax.Array], value: Pair, problem: Problem
+) -> tuple[jax.Array, MRP]:
+    mrp, rhs = parameters
+    if problem.closed is not None and not problem.goal.transposed:
+        rhs = jnp.where(problem.closed, 0, rhs)
+    return rhs - apply(mrp, value, problem), mrp
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def with_derivatives(
+    equation: Equation, throw: bool, parameters: Any, problem: Problem, outcome: Outcome
+) -> jax.Array:
+    """`outcome.value`, as the differentiable solution of `equation` at `parameters`."""
+    return outcome.value
+
+
+@with_derivatives.defjvp
+def _(equation: Equation, throw: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    parameters, problem, outcome = primals
+    value = with_derivatives(equation, throw, *primals)
+    _, change, mrp = jax.jvp(
+        lambda varied: equation(varied, (value, outcome.rounding), problem),
+        (parameters,),
+        (tangents[0],),
+        has_aux=True,
+    )
+    problem = replaced(problem, mrp=lax.stop_gradient(mrp))
+
+    def solver(transposed: bool) -> Callable[[Any, jax.Array], jax.Array]:
+        def certified(_: Any, rhs: jax.Array) -> jax.Array:
+            goal = replaced(problem.goal, transposed=transposed)
+            result = solve(replaced(problem, goal=goal), rhs, None, rhs.dtype)
+            # Checked here, because nothing but the solution leaves a transposed solve.
+            solution = jnp.where(result.converged & outcome.converged, result.value, jnp.nan)
+            return (
+                check_converged(solution, result, goal, "The solve inside a derivative")
+                if throw
+                else solution
+            )
+
+        return certified
+
+    transposed = problem.goal.transposed
+    return value, lax.custom_linear_solve(
+        lambda vector: apply(mrp, (vector, jnp.zeros_like(vector)), problem),
+        change.astype(value.dtype),
+        solver(transposed),
+        solver(not transposed),
+    )

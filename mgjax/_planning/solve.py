@@ -1,0 +1,123 @@
+"""One certified linear solve: float64 inside, the caller's precision outside."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._core.errors import error_if
+from mgjax._core.operators import astype
+from mgjax._core.pytree import pytree, replaced
+from mgjax._models.mrp import MRP
+from mgjax._multigrid.hierarchy import Hierarchy
+from mgjax._planning.refinement import MARGIN, Goal, Sensitivity, is_valid, measure_sensitivity, refine
+from mgjax._planning.residual import Pair
+from mgjax._planning.system import INVALID_MODEL, operator_of
+
+
+@pytree
+class Problem:
+    """What a solve needs besides its right-hand side. The derivatives' solves reuse it."""
+
+    mrp: MRP
+    closed: jax.Array | None
+    hierarchy: Hierarchy | None
+    goal: Goal
+    sensitivity: Sensitivity | None = None
+
+
+@pytree
+class Outcome:
+    value: jax.Array
+    rounding: jax.Array  # what rounding took from `value`
+    error_bound: jax.Array
+    relative_bound: jax.Array
+    converged: jax.Array
+    valid: jax.Array
+    stalled: jax.Array
+    num_cycles: jax.Array
+    sensitivity: Sensitivity
+
+
+def solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None, dtype: np.dtype) -> Outcome:
+    with jax.enable_x64(True):
+        return _solve(problem, rhs, guess, dtype)
+
+
+def working_tolerance(rtol: jax.Array, dtype: Any) -> jax.Array:
+    """What is left of `rtol` once the answer's own rounding is paid for."""
+    eps = float(jnp.finfo(dtype).eps)
+    return jnp.maximum(rtol / MARGIN**4 - 0.51 * eps, 0.01 * eps)
+
+
+def round_answer(
+    value: Pair, bound: jax.Array, norm: Any, rtol: jax.Array, dtype: Any
+) -> dict[str, jax.Array]:
+    """The value in `dtype`, with a bound that counts that rounding and is itself rounded up."""
+    limits, size = jnp.finfo(dtype), norm(value[0])
+    underflow = norm(jnp.where((value[0] != 0) & (abs(value[0]) < limits.tiny), float(limits.tiny), 0))
+    bound = MARGIN * (bound + 0.5 * float(limits.eps) * size + underflow)
+    bound = jnp.where(size > 0, jnp.maximum(bound, 2 * float(limits.tiny)), bound)
+    bound = jnp.where(abs(value[0]).max() <= float(limits.max), bound, jnp.inf)
+    # A cast down and back may be optimised away; this may not.
+    rounded = jax.lax.reduce_precision(value[0], limits.nexp, limits.nmant)
+    return {
+        "value": rounded.astype(dtype),
+        "rounding": (value[0] - rounded + value[1]).astype(dtype),
+        "error_bound": bound.astype(dtype),
+        "relative_bound": (bound / size).astype(dtype),
+        "converged": (bound * MARGIN <= rtol * size) & (bound <= float(limits.max)),
+    }
+
+
+@partial(jax.jit, static_argnames="dtype")
+def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None, dtype: np.dtype) -> Outcome:
+    mrp, rhs = astype((problem.mrp, rhs), jnp.float64)
+    operator, rtol = operator_of(mrp, problem.closed), jnp.float64(problem.goal.rtol)
+    goal = replaced(problem.goal, rtol=working_tolerance(rtol, dtype))
+    if problem.sensitivity is None:
+        sensitivity, cycles, stalled = measure_sensitivity(operator, mrp.horizon, problem.hierarchy, goal)
+    else:
+        sensitivity, cycles, stalled = (
+            astype(problem.sensitivity, jnp.float64),
+            jnp.int32(0),
+            jnp.bool_(False),
+        )
+    weight = sensitivity.backward if goal.transposed else sensitivity.forward
+    zeros = jnp.zeros_like(rhs)
+    start = zeros if guess is None else guess.astype(jnp.float64), zeros
+    goal = replaced(goal, max_cycles=goal.max_cycles - cycles)
+    refined = refine(operator, rhs, start, weight, problem.hierarchy, goal)
+    return Outcome(
+        **round_answer(refined.value, refined.bound, goal.norm, rtol, dtype),
+        valid=is_valid(operator) & jnp.isfinite(rhs).all(),
+        stalled=stalled | refined.stalled,
+        num_cycles=cycles + refined.cycles,
+        sensitivity=astype(sensitivity, dtype),
+    )
+
+
+def check_converged(result: Any, outcome: Outcome, goal: Goal, job: str) -> Any:
+    """`result`, or an error that says why the solve failed and what to do."""
+
+    def describe(valid: Any, bound: Any, relative: Any, cycles: Any, rtol: Any, max_cycles: Any) -> str:
+        if not valid:
+            return f"{job} failed. {INVALID_MODEL}"
+        if cycles >= max_cycles:
+            remedy = "Raise max_cycles, or build a default hierarchy for this model."
+        elif bound.dtype == np.float32 and rtol < np.finfo(np.float32).eps:
+            remedy = "float32 cannot hold the answer so precisely: raise rtol, or enable jax_enable_x64."
+        else:
+            remedy = (
+                f"The answer is out of the range of {bound.dtype}, or episodes are so long that float64 cannot "
+                "prove it. Rescale the reward, lower the discount, or raise rtol."
+            )
+        return (
+            f"{job} did not converge: after {cycles} cycles the error bound is {relative:.3g} of the answer, and "
+            f"rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned with its bound."
+        )
+
+    details = outcome.valid, outcome.error_bound, outcome.relative_bound, outcome.num_cycles
+    return error_if(result, outcome.converged == False, describe, *details, goal.rtol, goal.max_cycles)  # noqa: E712

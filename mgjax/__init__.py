@@ -6,8 +6,12 @@ from mgjax._models.mrp import MRP
 from mgjax._multigrid.cycles import Cycle
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._multigrid.smoothers import GaussSeidel, Jacobi, Richardson
+from mgjax._planning.aggregated import coarse_models
+from mgjax._planning.bellman import action_values, advantages, greedy_policy
 from mgjax._planning.building import build_hierarchy
+from mgjax._planning.control import Optimum, policy_iteration, value_iteration
 from mgjax._planning.evaluation import Solution, evaluate, occupancy
+from mgjax._planning.iteration import History, iterate
 
 __all__ = [
     "MDP",
@@ -22,5 +26,14 @@ __all__ = [
     "StrictAggregation",
     "build_hierarchy",
     "evaluate",
+    "action_values",
+    "advantages",
+    "greedy_policy",
+    "Optimum",
+    "policy_iteration",
+    "value_iteration",
+    "History",
+    "coarse_models",
+    "iterate",
     "occupancy",
 ]

@@ -56,7 +56,7 @@ class MDP(Process):
         fields, valid = transitions.read_transition(table, shape, substochastic, matters)
         if is_traced(matters):
             fields["termination"] = jnp.where(valid | ~matters, fields["termination"], jnp.nan)
-        fields |= _merge_actions(fields["layout"]) | checks.read_discount(discount, shape[0])
+        fields |= merge_actions(fields["layout"]) | checks.read_discount(discount, shape[0])
         assign(self, substochastic=bool(substochastic), **fields, permitted=allowed & (valid | matters))
         assign(self, reward=self._read_reward(reward))
         assign(self, **on_device(vars(self)))
@@ -170,7 +170,7 @@ def _per_action(reward: Any, shape: tuple[int, int]) -> Any:
     return (jnp if is_traced(reward) else np).broadcast_to(reward, shape)
 
 
-def _merge_actions(layout: Layout) -> dict[str, Any]:
+def merge_actions(layout: Layout) -> dict[str, Any]:
     shape = (layout.shape[1],) * 2
     if isinstance(layout, Dense):
         return {"chain_layout": Dense(shape), "chain_places": None}

@@ -17,7 +17,7 @@ from mgjax._core.operators import Matrix
 from mgjax._core.pytree import replaced
 from mgjax._models.mrp import MRP
 from mgjax._planning.residual import Pair, differences
-from mgjax._planning.solve import Outcome, Problem, check_converged, solve
+from mgjax._planning.solve import Answer, Problem, check_converged, solve
 from mgjax._planning.system import operator_of
 
 # (θ, v, problem) -> F(θ, v), and the chain whose I - γP is -∂F/∂v.
@@ -43,18 +43,18 @@ def linear_equation(
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def with_derivatives(
-    equation: Equation, throw: bool, parameters: Any, problem: Problem, outcome: Outcome
+    equation: Equation, throw: bool, parameters: Any, problem: Problem, answer: Answer
 ) -> jax.Array:
-    """`outcome.value`, as the differentiable solution of `equation` at `parameters`."""
-    return outcome.value
+    """`answer.value`, as the differentiable solution of `equation` at `parameters`."""
+    return answer.value
 
 
 @with_derivatives.defjvp
 def _(equation: Equation, throw: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    parameters, problem, outcome = primals
+    parameters, problem, answer = primals
     value = with_derivatives(equation, throw, *primals)
     _, change, mrp = jax.jvp(
-        lambda varied: equation(varied, (value, outcome.rounding), problem),
+        lambda varied: equation(varied, (value, answer.rounding), problem),
         (parameters,),
         (tangents[0],),
         has_aux=True,
@@ -64,9 +64,9 @@ def _(equation: Equation, throw: bool, primals: Any, tangents: Any) -> tuple[jax
     def solver(transposed: bool) -> Callable[[Any, jax.Array], jax.Array]:
         def certified(_: Any, rhs: jax.Array) -> jax.Array:
             goal = replaced(problem.goal, transposed=transposed)
-            result = solve(replaced(problem, goal=goal), rhs, None, rhs.dtype)
+            result = solve(replaced(problem, goal=goal), rhs, None)
             # Checked here, because nothing but the solution leaves a transposed solve.
-            solution = jnp.where(result.converged & outcome.converged, result.value, jnp.nan)
+            solution = jnp.where(result.answer.converged & answer.converged, result.answer.value, jnp.nan)
             return (
                 check_converged(solution, result, goal, "The solve inside a derivative")
                 if throw

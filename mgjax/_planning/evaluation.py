@@ -106,7 +106,7 @@ def make_goal(model: Process, rtol: Any, max_cycles: Any) -> Goal:
         raise ValueError(f"rtol must be positive, not {rtol}.")
     if not is_traced(max_cycles) and not 0 <= max_cycles < 2**31:
         raise ValueError(f"The limit on cycles or iterations must lie in [0, 2**31), not {max_cycles}.")
-    rtol = lax.stop_gradient(rtol) if is_traced(rtol) else float_dtype().type(rtol)
+    rtol = lax.stop_gradient(rtol).astype(float_dtype()) if is_traced(rtol) else float_dtype().type(rtol)
     return Goal(
         rtol,
         max_cycles if is_traced(max_cycles) else np.int32(max_cycles),
@@ -118,12 +118,16 @@ def takes_dense_solve(model: Process) -> bool:
     """Whether a model that comes without a hierarchy is solved without one."""
     if not is_traced(model):
         return model.num_states <= (MAX_DENSE_SOLVE if isinstance(model.layout, Dense) else SMALL_MODEL)
-    if model.num_states > MAX_DENSE_SOLVE:
+    check_dense_limit(model.num_states)
+    return True
+
+
+def check_dense_limit(num_states: int) -> None:
+    if num_states > MAX_DENSE_SOLVE:
         raise ValueError(
-            f"A traced model of {model.num_states:,} states needs a hierarchy: the limit for a dense solve is "
+            f"A traced model of {num_states:,} states needs a hierarchy: the limit for a dense solve is "
             f"{MAX_DENSE_SOLVE:,}. Call build_hierarchy once, outside jit, grad and vmap, and pass the result."
         )
-    return True
 
 
 def check_hierarchy(hierarchy: Any, num_states: int) -> None:
@@ -156,38 +160,39 @@ def _certified(
     if traced:
         hierarchy = build_hierarchy(mrp) if hierarchy is None and not dense else hierarchy
         problem, fixed_rhs, guess = lax.stop_gradient((Problem(mrp, closed, hierarchy, goal), rhs, guess))
-        outcome = solve(problem, fixed_rhs, guess, float_dtype())
+        outcome = solve(problem, fixed_rhs, guess)
     else:
         with jax.core.eval_context():
             outcome = _solve_now(Problem(mrp, closed, hierarchy, goal), rhs, guess, dense)
+    answer = outcome.answer
     if endless is not None and not throw:
-        bound = jnp.where(endless.any(), jnp.inf, outcome.error_bound)
-        outcome = replaced(outcome, converged=outcome.converged & ~endless.any(), error_bound=bound)
+        bound = jnp.where(endless.any(), jnp.inf, answer.error_bound)
+        answer = replaced(answer, converged=answer.converged & ~endless.any(), error_bound=bound)
 
-    value = outcome.value
+    value = answer.value
     if traced:
         problem = replaced(problem, sensitivity=outcome.sensitivity)
-        value = with_derivatives(linear_equation, throw, (mrp, rhs), problem, outcome)
-    solution = Solution(value, outcome.error_bound, outcome.converged, outcome.num_cycles)
+        value = with_derivatives(linear_equation, throw, (mrp, rhs), problem, answer)
+    solution = Solution(value, answer.error_bound, answer.converged, outcome.num_cycles)
     return check_converged(solution, outcome, goal, job) if throw else solution
 
 
 def _solve_now(problem: Problem, rhs: Any, guess: Any, dense: bool) -> Outcome:
     """Try the given hierarchy or the cheapest one, and if that stalls, one that adapts as it goes."""
-    mrp, goal, hierarchy, dtype = problem.mrp, problem.goal, problem.hierarchy, float_dtype()
+    mrp, goal, hierarchy = problem.mrp, problem.goal, problem.hierarchy
     if dense:
-        return solve(problem, rhs, guess, dtype)
+        return solve(problem, rhs, guess)
     spent = 0
     if hierarchy is not None or not goal.transposed:
         precision = np.float32 if goal.single_precision else np.float64
         hierarchy = hierarchy or disposable_hierarchy(mrp, problem.closed, precision)
         impatient = replaced(goal, max_stalls=2 if problem.hierarchy is None else 4)
-        outcome = solve(replaced(problem, hierarchy=hierarchy, goal=impatient), rhs, guess, dtype)
-        spent, guess = int(outcome.num_cycles), outcome.value
-        if outcome.converged or spent >= goal.max_cycles or not outcome.stalled:
+        outcome = solve(replaced(problem, hierarchy=hierarchy, goal=impatient), rhs, guess)
+        spent, guess = int(outcome.num_cycles), outcome.answer.value
+        if outcome.answer.converged or spent >= goal.max_cycles or not outcome.stalled:
             return outcome
     goal = replaced(goal, max_cycles=np.int32(goal.max_cycles - spent))
-    outcome = solve(replaced(problem, hierarchy=build_hierarchy(mrp), goal=goal), rhs, guess, dtype)
+    outcome = solve(replaced(problem, hierarchy=build_hierarchy(mrp), goal=goal), rhs, guess)
     return replaced(outcome, num_cycles=outcome.num_cycles + spent)
 
 

@@ -17,6 +17,7 @@ from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax._core.batching import batch_any
+from mgjax._core.limits import check_memory
 from mgjax._core.operators import Matrix, Operator, astype, ratio
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax._models.process import Horizon
@@ -83,7 +84,7 @@ Correct = Callable[[_State, jax.Array, jax.Array], tuple[jax.Array, _State]]
 def refine(
     operator: Operator,
     rhs: jax.Array,
-    guess: Pair,
+    guess: jax.Array,
     weight: jax.Array,
     hierarchy: Hierarchy | None,
     goal: Goal,
@@ -93,9 +94,6 @@ def refine(
     usable = jnp.isfinite(scale) & is_valid(operator) & jnp.isfinite(weight).all()
     scale = jnp.ldexp(1.0, jnp.clip(jnp.frexp(scale)[1], -1000, 1000))
     rhs = rhs / scale
-    # The answer is no larger than this. A guess that is, or is NaN, would only slow the solve.
-    largest = goal.norm(weight * rhs)
-    guess = tuple(jnp.where(abs(guess[0] / scale) <= 2 * largest, part / scale, 0) for part in guess)  # type: ignore[assignment]
 
     if hierarchy is None:
         correct, max_cycles = _direct(operator, goal), DIRECT_STEPS
@@ -130,7 +128,13 @@ def refine(
     zero = jnp.int32(0)
     following = hierarchy if hierarchy is not None and hierarchy.follows else None
     start = _State(
-        guess, jnp.float64(jnp.inf), zero, zero, jnp.int32(goal.refreshes), following, jnp.bool_(True)
+        (guess / scale, jnp.zeros_like(guess)),
+        jnp.float64(jnp.inf),
+        zero,
+        zero,
+        jnp.int32(goal.refreshes),
+        following,
+        jnp.bool_(True),
     )
     end = lax.while_loop(lambda state: batch_any(state.active), step, start)
     bound = jnp.where(usable & (end.bound >= 0), end.bound * scale, jnp.inf)
@@ -151,6 +155,7 @@ def is_valid(operator: Operator) -> jax.Array:
 
 def _direct(operator: Operator, goal: Goal) -> Correct:
     diagonal = operator.diagonal
+    check_memory(24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy")
     factors = lu_factor(operator.to_dense() / diagonal[:, None])
 
     def correct(state: _State, remainder: jax.Array, _: jax.Array) -> tuple[jax.Array, _State]:
@@ -241,7 +246,7 @@ def measure_sensitivity(
     needed, diagonal = ~(plain <= 2 * Horizon.LONG.value), operator.diagonal
     rough = Goal(0.0, goal.max_cycles, jnp.where(needed, 0.2, 2.0), goal.max_stalls)
     zeros = jnp.zeros_like(diagonal)
-    moves = refine(operator, diagonal, (zeros, zeros), 1 / diagonal, hierarchy, rough)
+    moves = refine(operator, diagonal, zeros, 1 / diagonal, hierarchy, rough)
     # `moves.bound` is max(|diag(A) - Au| / diag(A)), and u counts the moves until the end.
     image, count = diagonal * (1 - moves.bound) / MARGIN, moves.value[0]
     forward, backward = count.max() / image, count / image.min()

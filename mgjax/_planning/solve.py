@@ -1,14 +1,14 @@
 """One certified linear solve: float64 inside, the caller's precision outside."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.errors import error_if
+from mgjax._core.errors import error_if, is_traced
 from mgjax._core.operators import astype
+from mgjax._core.precision import in_float64
 from mgjax._core.pytree import pytree, replaced
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.hierarchy import Hierarchy
@@ -29,54 +29,57 @@ class Problem:
 
 
 @pytree
-class Outcome:
+class Answer:
+    """A value in the caller's precision, and its certificate."""
+
     value: jax.Array
     rounding: jax.Array  # what rounding took from `value`
     error_bound: jax.Array
     relative_bound: jax.Array
     converged: jax.Array
+    failed: jax.Array
+
+
+@pytree
+class Outcome:
+    answer: Answer
     valid: jax.Array
     stalled: jax.Array
     num_cycles: jax.Array
     sensitivity: Sensitivity
 
 
-def solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None, dtype: np.dtype) -> Outcome:
-    with jax.enable_x64(True):
-        return _solve(problem, rhs, guess, dtype)
+def solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None) -> Outcome:
+    """Solve the system that `problem.goal` names. The answer has the dtype of its `rtol`."""
+    return in_float64(_solve, problem, rhs, guess)
 
 
-def working_tolerance(rtol: jax.Array, dtype: Any) -> jax.Array:
-    """What is left of `rtol` once the answer's own rounding is paid for."""
-    eps = float(jnp.finfo(dtype).eps)
-    return jnp.maximum(rtol / MARGIN**4 - 0.51 * eps, 0.01 * eps)
+def working_tolerance(rtol: Any) -> Any:
+    """What is left of `rtol` once rounding the answer to its dtype is paid for."""
+    eps = float(jnp.finfo(rtol.dtype).eps)
+    return (jnp if is_traced(rtol) else np).maximum(
+        rtol.astype(np.float64) / MARGIN**5 - 0.51 * eps, 0.01 * eps
+    )
 
 
-def round_answer(
-    value: Pair, bound: jax.Array, norm: Any, rtol: jax.Array, dtype: Any
-) -> dict[str, jax.Array]:
-    """The value in `dtype`, with a bound that counts that rounding and is itself rounded up."""
-    limits, size = jnp.finfo(dtype), norm(value[0])
+def round_answer(value: Pair, bound: jax.Array, norm: Any, rtol: jax.Array) -> Answer:
+    """The value in the dtype of `rtol`, with a bound that counts that rounding and is itself rounded up."""
+    dtype, limits, size = rtol.dtype, jnp.finfo(rtol.dtype), norm(value[0])
     underflow = norm(jnp.where((value[0] != 0) & (abs(value[0]) < limits.tiny), float(limits.tiny), 0))
     bound = MARGIN * (bound + 0.5 * float(limits.eps) * size + underflow)
-    bound = jnp.where(size > 0, jnp.maximum(bound, 2 * float(limits.tiny)), bound)
+    bound = jnp.where(bound > 0, jnp.maximum(bound, 2 * float(limits.tiny)), bound)
     bound = jnp.where(abs(value[0]).max() <= float(limits.max), bound, jnp.inf)
+    converged = (bound * MARGIN <= rtol * size) & (bound <= float(limits.max))
     # A cast down and back may be optimised away; this may not.
     rounded = jax.lax.reduce_precision(value[0], limits.nexp, limits.nmant)
-    return {
-        "value": rounded.astype(dtype),
-        "rounding": (value[0] - rounded + value[1]).astype(dtype),
-        "error_bound": bound.astype(dtype),
-        "relative_bound": (bound / size).astype(dtype),
-        "converged": (bound * MARGIN <= rtol * size) & (bound <= float(limits.max)),
-    }
+    numbers = rounded, value[0] - rounded + value[1], bound, bound / size
+    return Answer(*astype(numbers, dtype), converged, ~converged)  # type: ignore[call-arg]
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None, dtype: np.dtype) -> Outcome:
+def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None) -> Outcome:
     mrp, rhs = astype((problem.mrp, rhs), jnp.float64)
-    operator, rtol = operator_of(mrp, problem.closed), jnp.float64(problem.goal.rtol)
-    goal = replaced(problem.goal, rtol=working_tolerance(rtol, dtype))
+    operator, rtol = operator_of(mrp, problem.closed), problem.goal.rtol
+    goal = replaced(problem.goal, rtol=working_tolerance(rtol))
     if problem.sensitivity is None:
         sensitivity, cycles, stalled = measure_sensitivity(operator, mrp.horizon, problem.hierarchy, goal)
     else:
@@ -86,16 +89,18 @@ def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None, dtype: np.
             jnp.bool_(False),
         )
     weight = sensitivity.backward if goal.transposed else sensitivity.forward
-    zeros = jnp.zeros_like(rhs)
-    start = zeros if guess is None else guess.astype(jnp.float64), zeros
+    start = jnp.zeros_like(rhs)
+    if guess is not None:
+        # The answer is no larger than this. A guess that is, or is NaN, would only slow the solve.
+        start = jnp.where(abs(guess) <= 2 * goal.norm(weight * rhs), guess, start)
     goal = replaced(goal, max_cycles=goal.max_cycles - cycles)
     refined = refine(operator, rhs, start, weight, problem.hierarchy, goal)
     return Outcome(
-        **round_answer(refined.value, refined.bound, goal.norm, rtol, dtype),
-        valid=is_valid(operator) & jnp.isfinite(rhs).all(),
-        stalled=stalled | refined.stalled,
-        num_cycles=cycles + refined.cycles,
-        sensitivity=astype(sensitivity, dtype),
+        round_answer(refined.value, refined.bound, goal.norm, rtol),
+        is_valid(operator) & jnp.isfinite(rhs).all(),
+        stalled | refined.stalled,
+        cycles + refined.cycles,
+        astype(sensitivity, rtol.dtype),
     )
 
 
@@ -119,5 +124,5 @@ def check_converged(result: Any, outcome: Outcome, goal: Goal, job: str) -> Any:
             f"rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned with its bound."
         )
 
-    details = outcome.valid, outcome.error_bound, outcome.relative_bound, outcome.num_cycles
-    return error_if(result, outcome.converged == False, describe, *details, goal.rtol, goal.max_cycles)  # noqa: E712
+    details = outcome.valid, outcome.answer.error_bound, outcome.answer.relative_bound, outcome.num_cycles
+    return error_if(result, outcome.answer.failed, describe, *details, goal.rtol, goal.max_cycles)

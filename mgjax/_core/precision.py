@@ -1,0 +1,72 @@
+"""float64 inside a program that is traced in float32 mode.
+
+`jax.enable_x64` holds only while its block runs, but JAX batches and lowers a traced function later,
+and would then narrow it to float32. So the function is wrapped in a primitive whose every rule
+enables x64 again. It has no derivative: stop gradients before it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from mgjax._core.errors import is_traced
+
+_primitive = Primitive("in_float64")
+_primitive.multiple_results = True
+
+
+def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes."""
+    leaves, tree = jax.tree.flatten(arguments)
+    flat = _flattened(function, tree)
+    if not is_traced(leaves):
+        with jax.enable_x64(True), jax.core.eval_context():
+            return flat(*leaves)
+    leaves = [jax.numpy.asarray(leaf) for leaf in leaves]
+    with jax.enable_x64(True):
+        structure = jax.tree.structure(_trace(flat, [jax.typeof(leaf) for leaf in leaves]).out_info)
+    return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=flat))
+
+
+@functools.lru_cache(maxsize=256)
+def _flattened(function: Callable[..., Any], tree: Any) -> Any:
+    return jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
+
+
+@functools.lru_cache(maxsize=256)
+def _batched(function: Any, axes: tuple[int | None, ...]) -> Any:
+    return jax.jit(jax.vmap(function, axes))
+
+
+def _trace(function: Any, types: Sequence[Any]) -> Any:
+    return function.trace(*types)
+
+
+@_primitive.def_impl
+def _run(*leaves: jax.Array, function: Any) -> list[jax.Array]:
+    with jax.enable_x64(True):
+        return jax.tree.leaves(function(*leaves))
+
+
+@_primitive.def_abstract_eval
+def _types(*types: Any, function: Any) -> list[Any]:
+    with jax.enable_x64(True):
+        return _trace(function, types).jaxpr.out_avals
+
+
+def _lower(context: Any, *operands: Any, function: Any) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(functools.partial(_run, function=function))(context, *operands)
+
+
+def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any) -> Any:
+    results = _primitive.bind(*leaves, function=_batched(function, tuple(axes)))
+    return results, [0] * len(results)
+
+
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = _batch

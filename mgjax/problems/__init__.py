@@ -12,12 +12,17 @@ from mgjax.problems.chains import (
     tandem_queues,
 )
 from mgjax.problems.control import mountain_car, random_mdp, slippery_maze, two_queues
+from mgjax.problems.learning import corridor_levels, drifting_ring, four_rooms, grid_world_levels
 
 __all__ = [
     "clusters",
+    "corridor_levels",
+    "drifting_ring",
     "epsilon_greedy_walk",
+    "four_rooms",
     "garnet",
     "grid_walk",
+    "grid_world_levels",
     "maze_walk",
     "mountain_car",
     "random_mdp",

@@ -1,27 +1,52 @@
 """Temporal-difference learning, batched over seeds, with and without multigrid."""
 
+from mgjax.td.curves import bias, confidence_band, rms_error
 from mgjax.td.driver import replay, run, sample
+from mgjax.td.equations import fixed_point
+from mgjax.td.estimation import estimate_mrp
 from mgjax.td.features import Features, function_features, matrix_features, tabular, tile_coding
+from mgjax.td.hierarchies.algebraic import build_interpolators, online_interpolators, sampled_interpolators
+from mgjax.td.hierarchies.geometric import grid_interpolators
 from mgjax.td.learners.base import Learner
+from mgjax.td.learners.least_squares import LSPE, LSTD, RecursiveLSTD
+from mgjax.td.learners.level_based import LevelBasedMultigridTD
+from mgjax.td.learners.multigrid_q import MultigridQ
+from mgjax.td.learners.preconditioned import PreconditionedTD
 from mgjax.td.learners.simultaneous import SimultaneousMultigridTD
 from mgjax.td.learners.temporal_difference import TD
 from mgjax.td.simulators.chain import simulator
-from mgjax.td.simulators.environment import function_simulator
+from mgjax.td.simulators.environment import function_simulator, gymnax_simulator
 from mgjax.td.simulators.visits import stationary_distribution
 from mgjax.td.transition import Transition
 
 __all__ = [
+    "LSPE",
+    "LSTD",
     "TD",
     "Features",
     "Learner",
+    "LevelBasedMultigridTD",
+    "MultigridQ",
+    "PreconditionedTD",
+    "RecursiveLSTD",
     "SimultaneousMultigridTD",
     "Transition",
+    "bias",
+    "build_interpolators",
+    "confidence_band",
+    "estimate_mrp",
+    "fixed_point",
     "function_features",
     "function_simulator",
+    "grid_interpolators",
+    "gymnax_simulator",
     "matrix_features",
+    "online_interpolators",
     "replay",
+    "rms_error",
     "run",
     "sample",
+    "sampled_interpolators",
     "simulator",
     "stationary_distribution",
     "tabular",

@@ -30,6 +30,8 @@ def put(array: Any, dtype: Any = None) -> jax.Array:
     dtype = dtype or float_dtype()
     if is_traced(array):
         return jnp.asarray(array, dtype)
+    if isinstance(array, jax.Array) and array.dtype == dtype and not array.weak_type:
+        return array
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.array(array, dtype))
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
+from jax.experimental.sparse import BCOO
 
-from mgjax._core.convert import is_sparse
+from mgjax._core.convert import as_bcoo, is_sparse
 from mgjax._core.limits import check_index_range
 from mgjax._core.pytree import pytree, static
 from mgjax.td._arguments import put
@@ -31,6 +32,12 @@ def read_interpolators(interpolators: Sequence[Any], size: int) -> list[sp.csr_a
             )
         size = matrices[-1].shape[1]
     return matrices
+
+
+def on_device(interpolators: Sequence[sp.sparray]) -> tuple[BCOO, ...]:
+    """Interpolators as users get them. They stay concrete under `jit`, so that a learner can read them."""
+    with jax.ensure_compile_time_eval():
+        return tuple(map(as_bcoo, interpolators))
 
 
 def to_finest(interpolators: Sequence[Any], size: int) -> list[sp.csr_array]:

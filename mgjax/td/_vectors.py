@@ -10,8 +10,6 @@ from jax import lax
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._loops.native import unless_batched
 
-_UNROLL = 16
-
 
 def row(table: jax.Array, index: Any, axis: int = 0) -> jax.Array:
     """`table[index]` for a scalar index, without the test for a negative one."""
@@ -25,7 +23,10 @@ def rows(table: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
 
 
 def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
-    """A scatter as a loop of in-place writes: the form that a native loop can hold."""
+    """A scatter as a loop of in-place writes: the form that a native loop can hold.
+
+    Unrolled it is no faster, and XLA then fuses reads across the writes and copies the table for them.
+    """
 
     def scatter(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
         def write(table: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -34,7 +35,7 @@ def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int
                 table, new, slot[0], axis, allow_negative_indices=False
             ), None
 
-        return lax.scan(write, table, (indices, values), unroll=len(indices) <= _UNROLL)[0]
+        return lax.scan(write, table, (indices, values))[0]
 
     return scatter
 
@@ -85,7 +86,7 @@ class Vector:
 
     def dot(self, array: jax.Array) -> jax.Array:
         """The product with a dense [size] or [size, n] array."""
-        return (self.pick(array).T * self.values).sum(axis=-1)
+        return (self.pick(array) * self.values.reshape(-1, *(1,) * (array.ndim - 1))).sum(axis=0)
 
     def entries_at(self, other: "Vector") -> jax.Array:
         """This vector's entries at the slots of `other`, which is of the same kind."""

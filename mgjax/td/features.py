@@ -53,7 +53,7 @@ class Features:
         """The matrix Φ on the host, with one row for each observation: by default, for each state."""
         with jax.ensure_compile_time_eval():
             vectors = _vectors(self, self._all_states() if observations is None else _as_arrays(observations))
-        values = np.asarray(vectors.values, np.float64)
+        values = np.array(vectors.values, np.float64)
         if vectors.indices is None:
             return sp.csr_array(values)
         starts = np.arange(len(values) + 1) * values.shape[1]
@@ -63,6 +63,14 @@ class Features:
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
         return matrix
+
+    def for_states(self, num_states: int) -> sp.csr_array:
+        """Φ for a model's states."""
+        if self.num_states not in (None, num_states):
+            raise ValueError(
+                f"The model has {num_states} states, but the features are for {self.num_states}."
+            )
+        return read_matrix(self.to_scipy(np.arange(num_states, dtype=np.int32)), "features")
 
     def _all_states(self) -> np.ndarray:
         if self.num_states is None:

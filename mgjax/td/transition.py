@@ -93,3 +93,11 @@ def check_states(transitions: Transition, num_states: int | None) -> None:
                 f"{name} must be a state from 0 to {num_states - 1}, but is {states[i]}{checks.at(i)}."
             ),
         )
+
+
+def flatten(transitions: Transition) -> Transition:
+    """Transitions along one axis, on the host."""
+    if is_traced(transitions):
+        raise TypeError("These transitions are read on the host, so they cannot be traced.")
+    num_axes = transitions.reward.ndim
+    return jax.tree.map(lambda leaf: np.asarray(leaf).reshape(-1, *leaf.shape[num_axes:]), transitions)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.extend
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -22,8 +23,7 @@ MAX_WORK = 16384
 MIN_LENGTH = 32
 
 _NESTING = {"jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "scan", "while"}
-_READING = {"dynamic_slice", "gather"}
-_FREE = {"broadcast_in_dim", "reshape", "slice", "squeeze", "stop_gradient"}
+_READING = {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "squeeze", "stop_gradient"}
 _COMPUTING = {
     *(
         "abs",
@@ -42,6 +42,7 @@ _COMPUTING = {
     ),
     *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
+    *("shift_left", "shift_right_logical"),
     *("concatenate", "convert_element_type", "iota", "stack", "transpose", "unstack"),
     *("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
 }
@@ -60,7 +61,9 @@ def _is_small(jaxpr: Any) -> bool:
     work = 0
     for equation in _equations(jaxpr):
         name = equation.primitive.name
-        if name in _READING or name in _FREE:
+        if name == "reshape":
+            continue
+        if name in _READING:
             touched = equation.outvars
         elif name == "dynamic_update_slice":
             touched = equation.invars[1:]
@@ -91,6 +94,25 @@ def _differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) 
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
     wrapped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
     return wrapped
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_member(flag: jax.Array) -> jax.Array:
+    return flag
+
+
+@_in_any_member.def_vmap
+def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_any_member(flags.any()), False
+
+
+def when(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
+    """`change(value)` if the condition holds. Unlike `lax.cond`, a batch skips the work if no member needs it."""
+
+    def apply(value: Any) -> Any:
+        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
+
+    return lax.cond(_in_any_member(condition), apply, lambda value: value, value)
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:

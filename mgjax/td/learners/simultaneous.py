@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from mgjax._core.pytree import assign, pytree
 from mgjax.td._arguments import read_step_size, step_size_at
 from mgjax.td._levels import Levels, to_finest
-from mgjax.td._vectors import Sum, Vector
+from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
 from mgjax.td.transition import Transition
@@ -27,7 +27,11 @@ class SimultaneousMultigridTD(Learner):
         D_i ← D_i + (1 - γ)·φ_i(s)² + (γ/2)·(φ_i(s) - φ_i(s'))²,    α_i = 1 / (1 + D_i)
         ω_i ← ω_i + α_i·φ_i(s)·d / max(1, Σ_j α_j·φ_j(s)²)
 
-    The rule wants smooth interpolation down to one feature, as `build_interpolators` gives.
+    The rule wants smooth interpolation down to one feature, as `build_interpolators` gives. On a chain
+    with a strong drift it gains from traces. With y = (1 - λγ)z it then reads
+
+        D_i ← D_i + (1 - γ)·|z_i·φ_i(s)| + (γ/2)(1 + λ)·(y_i - φ_i(s'))²
+        ω_i ← ω_i + α_i·z_i·d / max(1, Σ_j α_j·y_j·z_j)
 
     Args:
         features: `Features`, or a matrix [states, features].
@@ -58,24 +62,31 @@ class SimultaneousMultigridTD(Learner):
         here, after = self.levels.pair(transition)
         error = state.temporal_difference(here, after, transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        if self.step_size is None:
-            steps, diagonal = self._adapt(state.memory, here, after, transition)
-        else:
+        if self.step_size is not None:
             steps, diagonal = self.levels.spread(step_size_at(self.step_size, state.step), direction), None
+        else:
+            growth, squares = self._curvature(here, after, direction, transition)
+            diagonal = state.memory.add(growth)
+            steps = 1 / (1 + diagonal.at(direction))
+            steps /= jnp.maximum(1, (steps * squares).sum())
         return State(state.weights.add(direction * (steps * error)), trace, state.step + 1, diagonal)
 
-    def _adapt(self, diagonal: Sum, here: Vector, after: Vector, transition: Transition) -> tuple[Any, Sum]:
-        # A feature can fill several slots, so each square is written as slot value times whole entry.
-        pairs = list(zip(self.levels.split(here), self.levels.split(after), strict=True))
-        own = jnp.concatenate([first.entries_at(first) for first, _ in pairs])
-        fall = own - jnp.concatenate([second.entries_at(first) for first, second in pairs])
-        rise = jnp.concatenate(
-            [second.entries_at(second) - first.entries_at(second) for first, second in pairs]
-        )
+    def _curvature(
+        self, here: Vector, after: Vector, direction: Vector, transition: Transition
+    ) -> tuple[Vector, jax.Array]:
+        """What this step adds to D, and (1 - λγ)·z² in the slots of z."""
         half = transition.discount / 2
-        diagonal = diagonal.add(here * (transition.complement * own + half * fall) + after * (half * rise))
-        steps = 1 / (1 + diagonal.at(here))
-        return steps / jnp.maximum(1, (steps * here.values * own).sum()), diagonal
+        if self.trace_decay is not None:
+            trace, fading = direction.values, 1 - self.trace_decay * transition.discount
+            change = (after * -1).add_to(fading * trace)
+            leak = transition.complement * abs(trace * here.to_dense())
+            return dense(leak + half * (1 + self.trace_decay) * change**2), fading * trace**2
+        # A feature can fill several slots, so each square is written as a slot's value times the whole entry.
+        pairs = list(zip(self.levels.split(here), self.levels.split(after), strict=True))
+        own = jnp.concatenate([now.entries_at(now) for now, _ in pairs])
+        fall = own - jnp.concatenate([then.entries_at(now) for now, then in pairs])
+        rise = jnp.concatenate([then.entries_at(then) - now.entries_at(then) for now, then in pairs])
+        return here * (transition.complement * own + half * fall) + after * (half * rise), here.values * own
 
     def estimate(self, state: State) -> jax.Array:
         return self.levels.interpolate(state.weights.total)

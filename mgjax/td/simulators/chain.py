@@ -12,16 +12,19 @@ from mgjax._models.mrp import MRP
 from mgjax.td._arguments import read_count
 from mgjax.td._loops.random import random_words
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.simulators.choices import Choices, discounts, list_moves, on_host
+from mgjax.td.simulators.choices import Choices, list_moves, on_host, outcomes_of
 from mgjax.td.simulators.visits import Structure, find_structure, long_run_shares, read_start
 from mgjax.td.transition import Transition
 
-_MOVES, _STARTS, _FIRST = range(3)  # streams of random words
+_MOVES, _STARTS = range(2)  # streams of random words
 
 
 @pytree
 class ChainSimulator(Simulator):
-    """Its state is the chain's, and the number of steps that the episode has taken."""
+    """Its state is the chain's state, the move already chosen from it, and the episode's length so far.
+
+    Choosing one step ahead lets the processor overlap that choice with the learner's work.
+    """
 
     moves: Choices
     start: Choices
@@ -29,31 +32,28 @@ class ChainSimulator(Simulator):
     episodic: bool = static()
     max_episode_steps: int | None = static()
 
-    def _start_states(self, key: jax.Array, steps: jax.Array, stream: int) -> jax.Array:
-        return jax.vmap(lambda word: self.start.choose(0, word))(random_words(key, steps, stream))
+    def _start_states(self, key: jax.Array, steps: jax.Array) -> jax.Array:
+        words = random_words(key, steps, _STARTS)
+        return jax.vmap(lambda word: self.start.outcome(self.start.choose(0, word)))(words)
 
     def init(self, key: jax.Array) -> Any:
-        return self._start_states(key, jnp.zeros(1, jnp.int32), _FIRST)[0], jnp.zeros((), jnp.int32)
+        before = jnp.full(1, -1, jnp.int32)
+        here = self._start_states(key, before)[0]
+        return here, self.moves.choose(here, random_words(key, before, _MOVES)[0]), jnp.zeros((), jnp.int32)
 
     def draw(self, key: jax.Array, steps: jax.Array) -> Any:
-        return random_words(key, steps, _MOVES), self._start_states(
-            key, steps, _STARTS
-        ) if self.episodic else None
+        return random_words(key, steps, _MOVES), self._start_states(key, steps) if self.episodic else None
 
     def step(self, state: Any, drawn: Any, learner_state: Any) -> tuple[Any, Transition]:
-        (here, age), (word, restart) = state, drawn
-        transition = assemble(Transition, observation=here, **self.moves.choose(here, word))
-        if not self.episodic:
-            return (transition.next_observation, age), transition
+        (here, move, age), (word, restart) = state, drawn
+        transition = assemble(Transition, observation=here, **self.moves.outcome(move))
+        after = transition.next_observation
         if self.max_episode_steps is not None:
             transition = replaced(transition, done=transition.done | (age + 1 >= self.max_episode_steps))
-        if self.max_episode_steps == 1:  # Saying so frees each step from waiting for the last.
-            return (restart, age), transition
-        done = transition.done
-        return (
-            jnp.where(done, restart, transition.next_observation),
-            jnp.where(done, 0, age + 1),
-        ), transition
+            age = jnp.where(transition.done, 0, age + 1)
+        if self.episodic:
+            after = restart if self.max_episode_steps == 1 else jnp.where(transition.done, restart, after)
+        return (after, self.moves.choose(after, word), age), transition
 
 
 def simulator(
@@ -109,15 +109,9 @@ def _default_start(mrp: MRP, structure: Structure, iid: bool, truncated: bool) -
 def _moves(mrp: MRP, structure: Structure) -> Choices:
     rows, targets, chances = list_moves(mrp)
     xp: Any = jnp if is_traced(mrp) else np
-    discount, complement, reward = (xp.asarray(part)[rows] for part in (*discounts(mrp), mrp.reward))
-    if mrp.entry_rewards is not None:
-        reward = xp.concatenate([xp.asarray(mrp.entry_rewards), xp.zeros_like(mrp.reward)])
-    ends = (targets < 0) | xp.asarray(structure.settled)[rows]
-    outcomes = {
-        "next_observation": xp.where(targets < 0, rows, targets),
-        "reward": reward,
-        "discount": xp.where(ends, 0, discount),
-        "complement": xp.where(ends, 1, complement),
-        "done": ends | xp.asarray(structure.absorbing)[rows],
-    }
+    rewards = xp.asarray(mrp.reward)[rows]
+    if mrp.entry_rewards is not None:  # Rewards per transition leave none for the end of an episode.
+        rewards = xp.concatenate([xp.asarray(mrp.entry_rewards), xp.zeros_like(mrp.reward)])
+    targets = xp.where(xp.asarray(structure.settled)[rows], -1, targets)
+    outcomes = outcomes_of(mrp, rows, targets, rewards, structure.absorbing)
     return Choices.of(rows, chances, outcomes, mrp.num_states)

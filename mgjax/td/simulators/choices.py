@@ -32,6 +32,7 @@ class Choices:
         check_index_range(2 * len(rows), "This simulator")
         traced = is_traced((rows, chances))
         xp: Any = jnp if traced else np
+        rows, chances = xp.asarray(rows), xp.asarray(chances)
         # A row's likeliest outcome comes last and takes whatever rounding leaves over.
         order = xp.lexsort((chances, rows))
         order = order if traced else order[chances[order] > 0]
@@ -47,15 +48,19 @@ class Choices:
         tables = put(starts, np.int32), put(thresholds, np.uint32), jax.tree.map(arrange, outcomes)
         return Choices(*tables, (longest - 1).bit_length())
 
-    def choose(self, index: Any, word: jax.Array) -> Any:
-        """The outcome of row `index` whose interval holds `word`."""
+    def choose(self, index: Any, word: jax.Array) -> jax.Array:
+        """The place of the outcome of row `index` whose interval holds `word`."""
         chosen, end = row(self.starts, index), row(self.starts, index + 1)
         for level in reversed(range(self.depth)):
             candidate = chosen + 2**level
-            chosen = jnp.where(
-                (candidate < end) & (row(self.thresholds, candidate) <= word), candidate, chosen
-            )
-        return jax.tree.map(lambda column: row(column, chosen), self.outcomes)
+            # Arithmetic, because a selection would become a branch that no processor can predict.
+            chosen += ((candidate < end) & (row(self.thresholds, candidate) <= word)).astype(
+                jnp.int32
+            ) << level
+        return chosen
+
+    def outcome(self, place: jax.Array) -> Any:
+        return jax.tree.map(lambda column: row(column, place), self.outcomes)
 
 
 def on_host(array: Any) -> Any:
@@ -84,3 +89,19 @@ def discounts(model: Process) -> tuple[Any, Any]:
     return both[0] + np.zeros(model.num_states, both[0].dtype), both[1] + np.zeros(
         model.num_states, both[1].dtype
     )
+
+
+def outcomes_of(
+    model: Process, states: Any, targets: Any, rewards: Any, absorbing: np.ndarray
+) -> dict[str, Any]:
+    """The fields of a `Transition` for each move. An episode is cut after a step in an absorbing state."""
+    xp: Any = jnp if is_traced((model, rewards)) else np
+    discount, complement = (xp.asarray(part)[states] for part in discounts(model))
+    ends = targets < 0
+    return {
+        "next_observation": xp.where(ends, states, targets),
+        "reward": rewards,
+        "discount": xp.where(ends, 0, discount),
+        "complement": xp.where(ends, 1, complement),
+        "done": ends | xp.asarray(absorbing)[states],
+    }

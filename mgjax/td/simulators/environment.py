@@ -1,6 +1,7 @@
 """Sampling an environment: a user's own functions, or gymnax's."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -67,3 +68,49 @@ def function_simulator(reset: Callable[..., Any], step: Callable[..., Any], disc
     if discount.ndim:
         raise ValueError(f"discount must be a scalar, not of shape {discount.shape}.")
     return FunctionSimulator(as_partial(reset), as_partial(step), discount, complement)
+
+
+def _gymnax_reset(env: Any, params: Any, key: jax.Array) -> Any:
+    observation, state = env.reset(key, params)
+    return observation, (observation, state)
+
+
+def _gymnax_step(env: Any, params: Any, policy: Any, key: jax.Array, current: Any) -> Any:
+    policy_key, step_key = jax.random.split(key)
+    arguments = step_key, current[1], policy(policy_key, current[0]), params
+    if hasattr(env, "is_truncated"):
+        _, state, reward, terminated, truncated, info = env.step(*arguments)
+        observation = info["final_observation"]
+    else:
+        # Before version 1.0, `step` hides the last observation, and counts the time limit as termination.
+        observation, state, reward, truncated, _ = env.step_env(*arguments)
+        terminated = truncated & env.is_terminal(state, params.replace(max_steps_in_episode=MAX_INDEX))
+    return observation, (observation, state), reward, terminated, truncated
+
+
+def gymnax_simulator(env: Any, policy: Callable[..., Any], discount: Any, params: Any = None) -> Simulator:
+    """Transitions of a gymnax environment. Its time limit is a truncation, and so bootstraps.
+
+    Args:
+        env: as returned by `gymnax.make`.
+        policy: `(key, observation) -> action`.
+        discount: a scalar in [0, 1].
+        params: the environment's parameters, if not its default ones.
+    """
+    if not hasattr(env, "is_truncated") and not hasattr(type(env), "step_env"):
+        raise TypeError("env must be a gymnax environment. A wrapped one needs gymnax 1.0 or later.")
+    params = env.default_params if params is None else params
+    reset = jax.tree_util.Partial(_Bound(_gymnax_reset, env), params)
+    step = jax.tree_util.Partial(_Bound(_gymnax_step, env), params, as_partial(policy))
+    return function_simulator(reset, step, discount)
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """`functools.partial` that compares equal to its like, so that a compiled run is found again."""
+
+    function: Callable[..., Any]
+    env: Any
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(self.env, *arguments)

@@ -10,6 +10,7 @@ from scipy.sparse.linalg import splu
 
 from mgjax._core.errors import is_traced
 from mgjax._models.mrp import MRP
+from mgjax._planning.evaluation import occupancy
 from mgjax.td._arguments import put, read_count, read_floats
 from mgjax.td.simulators.choices import discounts
 
@@ -66,21 +67,19 @@ def find_structure(mrp: MRP) -> Structure:
     return Structure(settled[labels], absorbing[labels], traps, episodic, irreducible)
 
 
-def read_start(start: Any, num_states: int) -> jax.Array:
+def read_start(start: Any, num_states: int, name: str = "start") -> jax.Array:
     """A distribution [S], from one or from a state's index."""
     if not isinstance(start, list | tuple) and not np.shape(start):
         if is_traced(start):
             return jax.nn.one_hot(start, num_states)
-        if read_count(start, "start", 0) >= num_states:
-            raise ValueError(f"start must be a state below {num_states}, not {start}.")
-        return put(np.arange(num_states) == start)
-    start = read_floats(start, "start", 0, 1)
+        if read_count(start, name, 0) >= num_states:
+            raise ValueError(f"{name} must be a state below {num_states}, not {start}.")
+        return put(np.arange(num_states) == int(start))
+    start = read_floats(start, name, 0, 1)
     if start.shape != (num_states,):
-        raise ValueError(
-            f"start must be a state, or a distribution of shape ({num_states},), not {start.shape}."
-        )
+        raise ValueError(f"{name} must be a state, or have shape ({num_states},), not {start.shape}.")
     if not is_traced(start) and abs((total := np.asarray(start).sum(dtype=float)) - 1) > 1e-5:
-        raise ValueError(f"start must sum to 1, but sums to {total:.9g}.")
+        raise ValueError(f"{name} must sum to 1, but sums to {total:.9g}.")
     return start
 
 
@@ -121,7 +120,16 @@ def _balance(chain: sp.csr_array) -> np.ndarray:
         return splu(sp.vstack([system[:-1], np.ones((1, size))], format="csc")).solve(
             np.eye(1, size, size - 1)[0]
         )
-    raise NotImplementedError
+    # Otherwise count the visits between two returns to one state, a likely one so that returns are frequent.
+    likely = np.ones(size)
+    for _ in range(100):
+        likely = (likely + likely @ chain) / 2
+    home = int(likely.argmax())
+    away = chain @ sp.diags_array(1.0 * (np.arange(size) != home))
+    with jax.ensure_compile_time_eval():
+        excursion = MRP(away, np.zeros(size), 1.0, substochastic=True)
+        visits = occupancy(excursion, np.eye(1, size, home)[0], rtol=1e-4)
+    return np.asarray(visits.value, float)
 
 
 def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:

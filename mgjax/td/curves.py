@@ -1,0 +1,45 @@
+"""Learning curves from a history [seeds, records, features]."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+
+from mgjax.td._arguments import put, read_floats, read_scalar
+
+
+def _errors(history: Any, target: Any) -> jax.Array:
+    history, target = put(history), put(target)
+    if target.shape != history.shape[-1:]:
+        raise ValueError(f"target must have shape {history.shape[-1:]}, not {target.shape}.")
+    return history - target
+
+
+def bias(history: Any, target: Any) -> jax.Array:
+    """The 2-norm of the mean error over seeds, [records]. Equation (6.2.4) of Ziv (2004)."""
+    errors = _errors(history, target)
+    if errors.ndim != 3:
+        raise ValueError(f"history must have axes [seeds, records, features], not shape {errors.shape}.")
+    return jnp.linalg.norm(errors.mean(axis=0), axis=-1)
+
+
+def rms_error(history: Any, target: Any, distribution: Any = None) -> jax.Array:
+    """The root mean square error along the last axis, weighted by `distribution` if given.
+
+    It serves as a run's `record` too. For the error in value, pass `features.values(history)`.
+    """
+    squares = _errors(history, target) ** 2
+    if distribution is not None:
+        distribution = read_floats(distribution, "distribution", 0)
+    return jnp.sqrt(jnp.average(squares, axis=-1, weights=distribution))
+
+
+def confidence_band(curves: Any, level: Any = 0.95) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean over seeds of curves [seeds, ...], and its lower and upper normal confidence limits."""
+    curves = put(curves)
+    if not curves.ndim or len(curves) < 2:
+        raise ValueError(f"A band needs two or more seeds along the first axis, not shape {curves.shape}.")
+    mean, quantile = curves.mean(axis=0), ndtri((1 + read_scalar(level, "level", 0, 1)) / 2)
+    margin = quantile * curves.std(axis=0, ddof=1) / len(curves) ** 0.5
+    return mean, mean - margin, mean + margin

@@ -1,0 +1,63 @@
+"""Where the learners converge to."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+from scipy.sparse.linalg import splu
+
+from mgjax._core.errors import is_traced
+from mgjax._core.limits import check_memory
+from mgjax._models.mrp import MRP
+from mgjax.td._arguments import put, read_scalar
+from mgjax.td.features import as_features
+from mgjax.td.simulators.choices import discounts
+from mgjax.td.simulators.visits import find_structure, long_run_shares, read_start
+
+
+def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: Any = None) -> jax.Array:
+    """The weights that solve ΦᵀDM(I - γP)Φθ = ΦᵀDMr, with M = (I - λγP)⁻¹. Equation (3.4.29) of Ziv (2004).
+
+    It is solved on the host in float64. If the solution is not unique, this is the shortest one, which
+    is where TD goes from zero.
+
+    Args:
+        features: `Features` of the states, or a matrix [states, features].
+        trace_decay: λ.
+        distribution: the diagonal of D. By default, `stationary_distribution(mrp)`.
+    """
+    if is_traced((mrp, features, trace_decay, distribution)):
+        raise TypeError("The fixed point is solved on the host, so its arguments cannot be traced.")
+    features, size = as_features(features), mrp.num_states
+    decay = float(np.asarray(read_scalar(trace_decay, "trace_decay", 0, 1)))
+    count = features.num_features
+    job = f"The fixed point of {count:,} features on {size:,} states"
+    check_memory(32.0 * count * (count + size * (decay > 0)), job, "For tabular features, use mg.evaluate")
+    matrix, structure = features.for_states(size), find_structure(mrp)
+    if distribution is None:
+        shares = long_run_shares(mrp, structure)
+    else:
+        shares = np.asarray(read_start(distribution, size, "distribution"), float)
+
+    # As in the simulator, a settled state ends the episode, and an absorbing one cuts the trace.
+    complement = np.where(structure.settled, 1, discounts(mrp)[1].astype(float))
+    moves = sp.diags_array(1 - complement) @ mrp.to_scipy()
+    leak = complement + (1 - complement) * np.asarray(mrp.termination)
+    between = moves - sp.diags_array(moves.diagonal())
+    operator = sp.diags_array(leak + between.sum(axis=1)) - between
+
+    tests = sp.diags_array(shares) @ matrix
+    if decay:
+        traces = sp.diags_array(np.where(structure.absorbing, 0, decay))
+        inverse = sp.eye_array(size) - traces + traces @ operator
+        tests = splu(sp.csc_array(inverse.T)).solve(tests.toarray())
+    system = sp.csr_array(tests.T @ (operator @ matrix)).toarray()
+    # A seldom visited feature has a tiny row, which must not pass for zero.
+    scale = abs(system).max(axis=1)
+    scale[scale == 0] = 1
+    right = tests.T @ np.asarray(mrp.reward, float)
+    return put(
+        scipy.linalg.lstsq(system / scale[:, None], right / scale, cond=1e-13, lapack_driver="gelsy")[0]
+    )

@@ -1,0 +1,144 @@
+"""Interpolators from the flow between states: a model's, or one that was sampled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse as sp
+from jax.experimental.sparse import BCOO
+
+from mgjax._coarsening.classical import ruge_stuben_interpolator, strict_aggregation_interpolator
+from mgjax._core.errors import is_traced
+from mgjax._core.pytree import replaced
+from mgjax._models.mrp import MRP
+from mgjax.td._arguments import put, read_count
+from mgjax.td._levels import Levels, on_device, to_finest
+from mgjax.td.driver import replay
+from mgjax.td.features import Features, as_features
+from mgjax.td.learners.temporal_difference import TD
+from mgjax.td.simulators.visits import find_structure, long_run_shares
+from mgjax.td.transition import Transition, check_states, flatten
+
+
+def _coarsen(operator: sp.csr_array, aggregation: bool) -> sp.csr_array | None:
+    """One level's interpolator, or None if no two features are connected."""
+    entries = operator.tocoo()
+    # A feature that has absorbed its whole component keeps only rounding errors.
+    pulls = (entries.row != entries.col) & (entries.data < -1e-12 * abs(operator.diagonal())[entries.row])
+    connected = np.unique(entries.row[pulls])
+    if not connected.size:
+        return None
+    # Features with no neighbour would stay coarse for ever. They keep their own level and go no further.
+    kept = sp.eye_array(operator.shape[0], format="csr")[:, connected]
+    method = strict_aggregation_interpolator if aggregation else ruge_stuben_interpolator
+    interpolator = method(kept.T @ operator @ kept)
+    return sp.csr_array(kept @ interpolator) if interpolator.shape[1] < connected.size else None
+
+
+def _descend(
+    operator_at: Callable[[list[sp.csr_array]], sp.csr_array], max_levels: Any, aggregation: bool
+) -> tuple[BCOO, ...]:
+    """Coarsen the Galerkin products of `operator_at(interpolators so far)`, which is on the finest level."""
+    max_levels = None if max_levels is None else read_count(max_levels, "max_levels")
+    matrices: list[sp.csr_array] = []
+    while True:
+        operator = operator_at(matrices)
+        for matrix in matrices:
+            operator = sp.csr_array(matrix.T @ operator @ matrix)
+        interpolator = None if len(matrices) + 1 == max_levels else _coarsen(operator, aggregation)
+        if interpolator is None:
+            return on_device(matrices)
+        matrices.append(interpolator)
+
+
+def build_interpolators(
+    mrp: MRP, features: Any = None, max_levels: int | None = None, aggregation: bool = False
+) -> tuple[BCOO, ...]:
+    """Interpolators for learning on a known chain, finest first, down to one feature.
+
+    Ruge-Stüben coarsening of ΦᵀLΦ, where L is the Laplacian of the symmetrised flow DP + PᵀD, and D
+    holds the stationary distribution. L has no discount, so every level can represent a constant.
+
+    Args:
+        features: `Features` of the states, or a matrix. By default, tabular.
+        max_levels: counts the finest.
+        aggregation: whether to use strict aggregation, which learns more slowly on grids.
+    """
+    if is_traced((mrp.layout, mrp.probabilities)):
+        raise TypeError("Interpolators are built on the host, so the chain cannot be traced.")
+    structure = find_structure(mrp)
+    shares = long_run_shares(mrp, structure) if structure.explorable else np.ones(mrp.num_states)
+    # States that are seldom visited, or never, are still grouped with their neighbours.
+    flow = sp.diags_array(np.maximum(shares, 1e-6 * shares.mean())) @ mrp.to_scipy()
+    flow = flow + flow.T
+    flow -= sp.diags_array(flow.diagonal())
+    operator = sp.csr_array(sp.diags_array(flow.sum(axis=1)) - flow)
+    if features is not None:
+        matrix = as_features(features).for_states(mrp.num_states)
+        operator = sp.csr_array(matrix.T @ operator @ matrix)
+    return _descend(lambda _: operator, max_levels, aggregation)
+
+
+def _sampled_operator(features: Features, transitions: Transition) -> sp.csr_array:
+    """Σ (φ(s) - φ(s'))(φ(s) - φ(s'))ᵀ over the steps that continue: ΦᵀLΦ, sampled."""
+    continues = np.asarray(transitions.discount) > 0
+    ends = transitions.observation, transitions.next_observation
+    here, after = (features.to_scipy(observations)[continues] for observations in ends)
+    if not np.isfinite((difference := here - after).data).all():
+        raise ValueError("Some observations have no finite features.")
+    return sp.csr_array(difference.T @ difference)
+
+
+def sampled_interpolators(
+    features: Any, transitions: Transition, max_levels: int | None = None, aggregation: bool = False
+) -> tuple[BCOO, ...]:
+    """`build_interpolators` with no model, from transitions of any shape. Section 5.4 of Ziv (2004).
+
+    Features that were never active belong to the finest level only.
+    """
+    features = as_features(features)
+    check_states(transitions, features.num_states)
+    operator = _sampled_operator(features, flatten(transitions))
+    return _descend(lambda _: operator, max_levels, aggregation)
+
+
+def online_interpolators(
+    features: Any,
+    transitions: Transition,
+    step_size: Any,
+    trace_decay: Any = 0.0,
+    phase_steps: int = 5000,
+    max_levels: int | None = None,
+    aggregation: bool = False,
+) -> tuple[tuple[BCOO, ...], jax.Array]:
+    """Build the hierarchy during the first descent of a V-cycle. Equations (5.4.80) to (5.4.82).
+
+    Each level runs TD(λ) on the next `phase_steps` transitions, and is then coarsened from all
+    transitions so far. The sampled matrix is the one-step one, which stays sparse whatever λ is.
+
+    Returns:
+        The interpolators, and the weights learned on the way, to pass to a multigrid learner's `init`.
+    """
+    features, transitions = as_features(features), flatten(transitions)
+    check_states(transitions, features.num_states)
+    phase_steps, num_steps = read_count(phase_steps, "phase_steps"), len(transitions.reward)
+    weights = np.zeros(features.num_features)
+    operator = sp.csr_array((features.num_features,) * 2)
+
+    def learn_and_sample(matrices: list[sp.csr_array]) -> sp.csr_array:
+        nonlocal weights, operator
+        first = len(matrices) * phase_steps
+        if first >= num_steps:  # The remaining levels are built without learning.
+            return operator
+        phase = jax.tree.map(lambda column: column[first : first + phase_steps], transitions)
+        here = features.values(weights, phase.observation)
+        after = np.where(phase.discount > 0, features.values(weights, phase.next_observation), 0)
+        residuals = replaced(phase, reward=phase.temporal_difference(here, after))
+        to_fine = to_finest(matrices, features.num_features)[-1]
+        correction = replay(TD(Levels.of(features, [to_fine]), step_size, trace_decay), residuals)[1][-1]
+        weights = weights + to_fine @ np.asarray(correction)
+        operator = operator + _sampled_operator(features, phase)
+        return operator
+
+    return _descend(learn_and_sample, max_levels, aggregation), put(weights)

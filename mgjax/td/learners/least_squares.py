@@ -1,0 +1,167 @@
+"""LSTD(λ), its recursive form, and λ-LSPE. Section 3.4.4 of Ziv (2004).
+
+All three sample A = Σ z·(φ(s) - γφ(s'))ᵀ and b = Σ z·r, and keep matrices [features, features].
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mgjax._core.convert import float_dtype
+from mgjax._core.limits import check_index_range, check_memory
+from mgjax._core.pytree import assign, pytree
+from mgjax.td._arguments import read_scalar, read_step_size, step_size_at
+from mgjax.td._refinement import solve_refined
+from mgjax.td._vectors import Sum, Vector, dense
+from mgjax.td.features import as_features
+from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
+from mgjax.td.transition import Transition
+
+
+@pytree
+class _LeastSquares(Learner):
+    trace_decay: jax.Array | None
+    regularization: jax.Array
+
+    def _read(self, features: Any, trace_decay: Any, regularization: Any, num_matrices: int) -> None:
+        features = as_features(features)
+        job = f"{type(self).__name__} on {features.num_features:,} features"
+        remedy = "Use it on a coarse level, or for tabular features evaluate td.estimate_mrp(transitions)"
+        check_memory(3.0 * num_matrices * float_dtype().itemsize * features.num_features**2, job, remedy)
+        check_index_range(features.num_features**2, job)
+        regularization = read_scalar(regularization, "regularization", 1e-30)
+        assign(
+            self, features=features, trace_decay=read_trace_decay(trace_decay), regularization=regularization
+        )
+
+    def _identity(self) -> jax.Array:
+        return jnp.eye(self.features.num_features, dtype=float_dtype())
+
+    def estimate(self, state: State) -> jax.Array:
+        return state.weights.total
+
+
+def _difference(here: Vector, after: Vector, transition: Transition) -> Vector:
+    """φ(s) - γφ(s'), without rounding 1 - γ."""
+    return here + after * -1 + after * transition.complement
+
+
+def _times(matrix: jax.Array, vector: Vector) -> jax.Array:
+    return (vector.pick(matrix, axis=1) * vector.values).sum(axis=1)
+
+
+def _add_outer(matrix: Sum, rows: Vector, columns: Vector) -> Sum:
+    """Add an outer product: entry by entry if both factors are sparse, and otherwise row by row."""
+    values = rows.values[:, None] * columns.values
+    if rows.indices is None or columns.indices is None:
+        return matrix.add(Vector(rows.indices, values, rows.size))
+    places = rows.indices[:, None] * columns.size + columns.indices
+    flat = Sum(matrix.parts.reshape(2, -1)).add(Vector(places.ravel(), values.ravel(), rows.size**2))
+    return Sum(flat.parts.reshape(matrix.parts.shape))
+
+
+@pytree
+class LSTD(_LeastSquares):
+    """LSTD(λ) (Boyan, 2002): θ solves (A + δI)θ = b + δθ₀. Equations (3.4.38) and (3.4.39).
+
+    A step only adds to the sums; the O(features³) solve is made when weights are asked for.
+
+    Args:
+        features: `Features`, or a matrix [states, features].
+        trace_decay: λ.
+        regularization: δ, which keeps the weights of unseen features at θ₀.
+    """
+
+    def __init__(self, features: Any, trace_decay: Any = 0.0, regularization: Any = 1e-9) -> None:
+        self._read(features, trace_decay, regularization, num_matrices=8)
+
+    def init(self, weights: Any = None) -> State:
+        # Aᵀ is kept as Σ(φ - φ')zᵀ and Σ(1 - γ)φ'zᵀ. In one sum, the first would round the second away.
+        matrix = Sum.of(jnp.zeros_like(self._identity()))
+        return State.initial(
+            self.regularization * self._read_weights(weights), self.trace_decay, (matrix, matrix)
+        )
+
+    def update(self, state: State, transition: Transition) -> State:
+        here, after = self.features.pair(transition)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        differences, leaks = state.memory
+        differences = _add_outer(differences, here + after * -1, direction)
+        leaks = _add_outer(leaks, after * transition.complement, direction)
+        return State(
+            state.weights.add(direction * transition.reward), trace, state.step + 1, (differences, leaks)
+        )
+
+    def estimate(self, state: State) -> jax.Array:
+        terms = [part.T for matrix in state.memory for part in matrix.parts]
+        return solve_refined([*terms, self.regularization * self._identity()], state.weights.total)
+
+
+@pytree
+class RecursiveLSTD(_LeastSquares):
+    """RLS-TD(λ) (Xu, He and Hu, 2002): `LSTD`'s weights at every step, for O(features²) a step.
+
+    With P = (A + δI)⁻¹, u = φ(s) - γφ(s') and the temporal difference d:
+
+        k = Pz / (1 + uᵀPz),    θ ← θ + k·d,    P ← P - k·uᵀP
+
+    The arguments are those of `LSTD`. P begins at I/δ, so δ must be well above the rounding error.
+    """
+
+    def __init__(self, features: Any, trace_decay: Any = 0.0, regularization: Any = 1e-3) -> None:
+        self._read(features, trace_decay, regularization, num_matrices=1)
+
+    def init(self, weights: Any = None) -> State:
+        return State.initial(
+            self._read_weights(weights), self.trace_decay, self._identity() / self.regularization
+        )
+
+    def update(self, state: State, transition: Transition) -> State:
+        here, after = self.features.pair(transition)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        difference, inverse = _difference(here, after, transition), state.memory
+        gain = _times(inverse, direction)
+        gain /= 1 + difference.dot(gain)
+        weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
+        return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
+
+
+@pytree
+class LSPE(_LeastSquares):
+    """λ-LSPE (Nedić and Bertsekas, 2003), for O(features²) a step. Equations (3.4.40) to (3.4.42).
+
+        θ ← θ + α·B⁻¹(b - Aθ),    B = δI + Σ φ(s)φ(s)ᵀ
+
+    Args:
+        features: `Features`, or a matrix [states, features].
+        step_size: α: a scalar or a schedule.
+        trace_decay: λ.
+        regularization: δ.
+    """
+
+    step_size: Any
+
+    def __init__(
+        self, features: Any, step_size: Any = 1.0, trace_decay: Any = 0.0, regularization: Any = 1.0
+    ) -> None:
+        self._read(features, trace_decay, regularization, num_matrices=2)
+        assign(self, step_size=read_step_size(step_size))
+
+    def init(self, weights: Any = None) -> State:
+        weights, identity = self._read_weights(weights), self._identity()
+        memory = identity / self.regularization, jnp.zeros_like(identity), jnp.zeros_like(weights)
+        return State.initial(weights, self.trace_decay, memory)
+
+    def update(self, state: State, transition: Transition) -> State:
+        here, after = self.features.pair(transition)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
+        inverse, transposed, residual = state.memory
+        residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
+        transposed += _difference(here, after, transition).to_dense()[:, None] * direction.to_dense()
+        gain = here.dot(inverse)
+        inverse -= gain[:, None] * (gain / (1 + here.dot(gain)))
+        change = dense(step_size_at(self.step_size, state.step) * dense(residual).dot(inverse))
+        memory = inverse, transposed, residual - change.dot(transposed)
+        return State(state.weights.add(change), trace, state.step + 1, memory)

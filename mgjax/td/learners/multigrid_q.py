@@ -1,0 +1,190 @@
+"""Multigrid Q-learning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse as sp
+from jax import lax
+
+from mgjax._core.errors import is_traced
+from mgjax._core.pytree import assign, pytree, replaced
+from mgjax._models.mdp import MDP
+from mgjax.td._arguments import put, read_count, read_floats, read_scalar, read_step_size, step_size_at
+from mgjax.td._levels import read_interpolators
+from mgjax.td._vectors import Sum, row, rows
+from mgjax.td.features import padded_rows, tabular
+from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
+from mgjax.td.simulators.boltzmann import BoltzmannSimulator
+from mgjax.td.simulators.choices import discounts
+from mgjax.td.transition import Transition
+
+_VISITS = 3  # the default length of a coarse phase, for each of its states and actions
+
+
+def _fine_states(interpolators: Sequence[sp.csr_array], num_states: int) -> list[np.ndarray]:
+    """For each level, the fine state that stands for each of its states: the one that most nearly copies it."""
+    states = [np.arange(num_states)]
+    for level, interpolator in enumerate(interpolators):
+        entries = interpolator.tocoo()
+        order = np.lexsort((abs(entries.data - 1), entries.col))
+        chosen = entries.row[order][np.unique(entries.col[order], return_index=True)[1]]
+        if len(np.unique(chosen)) < interpolator.shape[1]:
+            raise ValueError(f"interpolators[{level}] must give each coarse state a fine state of its own.")
+        states.append(states[-1][chosen])
+    return states
+
+
+def _transfers(interpolators: Sequence[sp.csr_array], states: list[np.ndarray]) -> tuple[jax.Array, ...]:
+    """Each interpolator as padded rows [levels, states, width] that act on the fine table."""
+    size = len(states[0])
+    identity = sp.eye_array(size, format="csr")
+    matrices = [identity]
+    for interpolator, finer, coarser in zip(interpolators, states, states[1:], strict=False):
+        untouched = sp.diags_array(1.0 - np.isin(states[0], finer))
+        matrices.append(identity[finer].T @ interpolator @ identity[coarser] + untouched)
+    indices, entries = padded_rows(sp.vstack(matrices, format="csr"), "An interpolator")
+    shape = len(matrices), size, -1
+    return put(indices.reshape(shape), np.int32), put(entries.reshape(shape))
+
+
+def _gap_scales(models: Sequence[MDP], states: list[np.ndarray], rescale: bool) -> np.ndarray:
+    """[levels, states]: how many fine steps a step takes, by 1 - γ; at discount 1, twice as many on each level."""
+    scales, fine = np.ones((len(models), len(states[0]))), discounts(models[0])[1]
+    for level, (model, own) in enumerate(zip(models, states, strict=True) if rescale else ()):
+        coarse = discounts(model)[1]
+        known = (coarse > 0) & (fine[own] > 0)
+        scales[level, own] = np.where(known, coarse / np.where(known, fine[own], 1), 2.0**level)
+    return scales
+
+
+@pytree
+class MultigridQ(Learner):
+    """Multigrid Q-learning (Anderson and Crawford-Hines, 1994): Q(λ) on ever finer models.
+
+        z ← λγz + e(s, a),    Q ← Q + α·z·(r + γ·max Q(s', ·) - Q(s, a))
+
+    There is one table. A level learns the rows of the fine states that stand for its own, and then
+    interpolates them to the next. The weights are that table, flat, with entry `s * A + a`. The learner
+    chooses its own actions, so run it on its own simulator: `run(key, learner, learner.simulator, ...)`.
+    A transition's observation is the pair (state, action), and its next observation the next state.
+
+    Args:
+        models: MDPs with the same actions, finest first. With only one, this is plain Q(λ).
+        interpolators: matrices [fine states, coarse states], finest first.
+        step_size: α: a scalar or a schedule.
+        trace_decay: λ, for accumulating traces.
+        phase_steps: the updates on each coarse level, in the order of `models[1:]`, or one number for
+            all. By default, three for each of a level's states and actions.
+        temperature: of the Boltzmann exploration. Episodes begin uniformly.
+        rescale: whether the gap between an action's value and the best shrinks with the time step,
+            as it should. The paper interpolates the gaps unchanged, which learns more slowly.
+    """
+
+    simulator: BoltzmannSimulator
+    step_size: Any
+    trace_decay: jax.Array | None
+    phase_steps: jax.Array  # [levels]
+    transfers: tuple[jax.Array, ...]
+    gap_scales: jax.Array
+
+    def __init__(
+        self,
+        models: Sequence[MDP],
+        interpolators: Sequence[Any] = (),
+        step_size: Any = 0.5,
+        trace_decay: Any = 0.0,
+        phase_steps: Any = None,
+        temperature: Any = 1.0,
+        rescale: bool = True,
+    ) -> None:
+        models = [models] if isinstance(models, MDP) else list(models)
+        if not models or not all(isinstance(model, MDP) for model in models) or is_traced(models):
+            raise TypeError(
+                "models must be one or more MDPs. They are read on the host, so cannot be traced."
+            )
+        num_states, num_actions = models[0].reward.shape
+        matrices = read_interpolators(interpolators, num_states)
+        states = _fine_states(matrices, num_states)
+        shapes, needed = [model.reward.shape for model in models], [(len(own), num_actions) for own in states]
+        if shapes != needed:
+            raise ValueError(
+                f"The models have (states, actions) {shapes}, but the interpolators need {needed}."
+            )
+        assign(
+            self,
+            features=tabular(num_states * num_actions),
+            simulator=BoltzmannSimulator.of(models, states, read_scalar(temperature, "temperature", 1e-30)),
+            step_size=read_step_size(step_size),
+            trace_decay=read_trace_decay(trace_decay),
+            phase_steps=_read_phase_steps(phase_steps, [_VISITS * model.reward.size for model in models[1:]]),
+            transfers=_transfers(matrices, states),
+            gap_scales=put(_gap_scales(models, states, rescale)),
+        )
+
+    def _scale_gaps(self, table: jax.Array, level: Any, power: int) -> jax.Array:
+        """The table [S, A], with its gaps taken from the fine time step to a level's (1), or back (-1)."""
+        allowed, scales = row(self.simulator.allowed, level), row(self.gap_scales, level)[:, None]
+        best = jnp.where(allowed, table, -np.inf).max(axis=1, keepdims=True)
+        return jnp.where(allowed, jnp.where(scales == 1, table, best + scales**power * (table - best)), best)
+
+    def _table(self, state: State) -> jax.Array:
+        return self._scale_gaps(
+            state.weights.total.reshape(self.simulator.allowed.shape[1:]), state.memory[0], -1
+        )
+
+    def _enter(self, state: State, table: jax.Array, level: jax.Array) -> State:
+        weights = Sum.of(self._scale_gaps(table, level, 1).ravel())
+        trace = state.trace and replaced(state.trace, decay=jnp.zeros_like(state.trace.decay))
+        return State(weights, trace, state.step, (level, state.step + row(self.phase_steps, level)))
+
+    def _refine_if_due(self, state: State) -> State:
+        def refine(state: State) -> State:
+            indices, entries = (row(table, state.memory[0]) for table in self.transfers)
+            table = (rows(self._table(state), indices) * entries[..., None]).sum(axis=1)
+            return self._enter(state, table, state.memory[0] - 1)
+
+        if len(self.phase_steps) == 1:
+            return state
+        return lax.while_loop(
+            lambda state: (state.memory[0] > 0) & (state.step >= state.memory[1]), refine, state
+        )
+
+    def init(self, weights: Any = None) -> State:
+        """The state before any transition, with the table [S, A], flat or not, or zeros."""
+        allowed = self.simulator.allowed
+        if weights is not None and np.size(weights) == allowed[0].size:
+            xp: Any = jnp if is_traced((weights, allowed)) else np
+            weights = xp.where(xp.asarray(allowed)[0].ravel(), xp.ravel(xp.asarray(weights)), 0)
+        table = self._read_weights(weights)
+        coarsest = jnp.asarray(len(allowed) - 1, jnp.int32)
+        return self._refine_if_due(
+            self._enter(State.initial(table, self.trace_decay), table.reshape(allowed.shape[1:]), coarsest)
+        )
+
+    def update(self, state: State, transition: Transition) -> State:
+        here = self.features(
+            transition.observation[0] * self.simulator.num_actions + transition.observation[1]
+        )
+        best = self.simulator.action_values(state, transition.next_observation).max()
+        error = transition.temporal_difference(state.weights.dot(here), best)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error))
+        return self._refine_if_due(State(weights, trace, state.step + 1, state.memory))
+
+    def estimate(self, state: State) -> jax.Array:
+        return jnp.where(self.simulator.allowed[0], self._table(state), -np.inf).ravel()
+
+
+def _read_phase_steps(phase_steps: Any, default: list[int]) -> jax.Array:
+    """The length of each level's phase. The finest level's is not used."""
+    if is_traced(phase_steps):
+        steps = read_floats(jnp.asarray(phase_steps), "phase_steps", 0).astype(jnp.int32)
+    else:
+        given = np.ravel(default if phase_steps is None else phase_steps)
+        steps = put([read_count(count, "phase_steps", 0) for count in given], np.int32)
+    if steps.size not in (1, len(default)):
+        raise ValueError(f"phase_steps has {steps.size} entries, but there are {len(default)} coarse levels.")
+    return jnp.pad(jnp.broadcast_to(steps.ravel(), len(default)), (1, 0))

@@ -1,0 +1,94 @@
+"""Boltzmann exploration of whichever level's model a Q-learner is on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._core.pytree import assemble, pytree
+from mgjax._models.mdp import MDP
+from mgjax.td._arguments import put
+from mgjax.td._loops.random import random_words
+from mgjax.td._vectors import row
+from mgjax.td.simulators.base import Simulator
+from mgjax.td.simulators.choices import Choices, list_moves, outcomes_of
+from mgjax.td.transition import Transition
+
+
+@pytree
+class BoltzmannSimulator(Simulator):
+    """States are named by the fine states that stand for them. A new level begins a new episode.
+
+    Its state is the current state, and the level that it belongs to; -1 between episodes.
+    """
+
+    moves: Choices  # row (level * S + s) * A + a
+    start: Choices  # a row for each level
+    allowed: jax.Array  # [levels, S, A]
+    temperature: jax.Array
+
+    @staticmethod
+    def of(
+        models: Sequence[MDP], states: Sequence[np.ndarray], temperature: jax.Array
+    ) -> "BoltzmannSimulator":
+        num_states, num_actions = models[0].reward.shape
+        allowed = np.repeat(np.isfinite(np.asarray(models[0].reward))[None], len(models), axis=0)
+        moves, starts = [], []
+        for level, (model, names) in enumerate(zip(models, states, strict=True)):
+            reward = np.asarray(model.reward)
+            allowed[level, names] = np.isfinite(reward)
+            rows, targets, chances = list_moves(model)
+            action, state = np.divmod(rows, model.num_states)
+            chances = chances * np.isfinite(reward)[state, action]
+            absorbing = np.bincount(state, chances * (targets != state)) == 0
+            outcomes = outcomes_of(model, state, targets, reward[state, action], absorbing)
+            outcomes["next_observation"] = names[outcomes["next_observation"]].astype(np.int32)
+            moves.append(((level * num_states + names[state]) * num_actions + action, chances, outcomes))
+            starts.append(
+                (np.full(len(names), level), np.full(len(names), 1 / len(names)), names.astype(np.int32))
+            )
+
+        def table(parts: list[Any], num_rows: int) -> Choices:
+            rows, chances, outcomes = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+            return Choices.of(rows, chances, outcomes, num_rows)
+
+        return BoltzmannSimulator(
+            table(moves, allowed.size), table(starts, len(models)), put(allowed, bool), temperature
+        )
+
+    @property
+    def num_actions(self) -> int:
+        return self.allowed.shape[2]
+
+    def action_values(self, learner_state: Any, state: jax.Array) -> jax.Array:
+        """The learner's row for a state, with -inf for actions that its level forbids."""
+        first = state * self.num_actions
+        values = jax.lax.dynamic_slice(
+            learner_state.weights.parts, (jnp.zeros_like(first), first), (1, self.num_actions)
+        )[0]
+        index = learner_state.memory[0] * self.allowed.shape[1] + state
+        return jnp.where(row(self.allowed.reshape(-1, self.num_actions), index), values, -np.inf)
+
+    def init(self, key: jax.Array) -> Any:
+        return jnp.zeros((), jnp.int32), jnp.full((), -1, jnp.int32)
+
+    def draw(self, key: jax.Array, steps: jax.Array) -> Any:
+        return [random_words(key, steps, stream) for stream in range(3)]
+
+    def step(self, state: Any, drawn: Any, learner_state: Any) -> tuple[Any, Transition]:
+        if learner_state is None:
+            raise TypeError("This simulator acts on a Q-learner's table, so it works in td.run only.")
+        level = learner_state.memory[0]
+        here = jnp.where(state[1] == level, state[0], self.start.outcome(self.start.choose(level, drawn[0])))
+
+        values = self.action_values(learner_state, here)
+        odds = jnp.exp((values - values.max()) / self.temperature)
+        cumulative = jnp.where(np.tri(self.num_actions, dtype=bool), odds, 0).sum(axis=1)
+        uniform = (drawn[1] >> 8).astype(odds.dtype) * 2.0**-24
+        action = (cumulative[:-1] <= uniform * cumulative[-1]).sum(dtype=jnp.int32)
+
+        move = self.moves.choose((level * self.allowed.shape[1] + here) * self.num_actions + action, drawn[2])
+        transition = assemble(Transition, observation=(here, action), **self.moves.outcome(move))
+        return (transition.next_observation, jnp.where(transition.done, -1, level)), transition

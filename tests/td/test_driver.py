@@ -1,0 +1,204 @@
+"""Runs: their seeds, records, continuation, transformations, failures and compiled form."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mgjax as mg
+from mgjax import problems, td
+from mgjax.td._loops import advance
+
+SIZE = 16
+
+
+@pytest.fixture
+def walk():
+    return td.simulator(problems.random_walk(SIZE))
+
+
+def multigrid(step_size=None, trace_decay=0.0):
+    return td.SimultaneousMultigridTD(
+        td.tabular(SIZE), td.grid_interpolators(SIZE, 3), step_size, trace_decay
+    )
+
+
+def test_a_seed_depends_on_the_key_and_its_number_alone(key, walk, plain):
+    learner = td.TD(td.tabular(SIZE), 0.1)
+    state, history = td.run(key, learner, walk, 230, 3, record_every=50)
+    assert history.shape == (3, 4, SIZE)
+    transitions = td.sample(key, walk, 230, 2)
+    expected = plain.td(jax.tree.map(lambda leaf: leaf[1], transitions), np.eye(SIZE), lambda _: 0.1, 0)
+    assert_allclose(history[1], expected[49::50], atol=1e-5)
+    assert_allclose(learner.weights(state)[1], expected[-1], atol=1e-5)
+    assert_array_equal(td.run(key, learner, walk, 230, record_every=50)[1], history[0])
+    assert not np.allclose(history[0], history[1])
+
+
+def test_continuing_threads_summaries_and_a_progress_bar_change_nothing(key, walk, capsys):
+    pytest.importorskip("tqdm")
+    learner = td.TD(td.tabular(SIZE), lambda step: 10 / (100.0 + step), 0.5)
+    # 4099 is prime, so each record has a short last chunk; and the run is long enough to use threads.
+    _, whole = td.run(key, learner, walk, 4099 * 34, 3, 4099)
+    state, first = td.run(key, learner, walk, 4099, 3, 4099)
+    _, second = td.run(key, learner, walk, 4099, state=state)
+    assert_array_equal(np.concatenate([first, second], axis=1), whole[:, :2])
+    _, summary = td.run(
+        key, learner, walk, 8198, 3, 4099, record=lambda weights: {"end": weights[0]}, progress=True
+    )
+    assert_allclose(summary["end"], whole[:, :2, 0], rtol=1e-6)
+    assert "100%" in capsys.readouterr().err
+
+
+def test_jit_vmap_and_grad_of_a_run(key, walk, x64):
+    walk = td.simulator(problems.random_walk(SIZE))
+
+    def loss(step_size, key):
+        return (td.run(key, multigrid(step_size), walk, 200, 2)[1] ** 2).sum()
+
+    keys, steps = jax.random.split(key, 2), 0.05 + np.array([-1e-6, 0, 1e-6])
+    values = jax.jit(jax.vmap(jax.vmap(loss, (0, None)), (None, 0)))(steps, keys)
+    value, slope = jax.value_and_grad(loss)(0.05, keys[1])
+    assert_allclose(value, values[1, 1], rtol=1e-12)
+    assert_allclose(slope, (values[1, 2] - values[1, 0]) / 2e-6, rtol=1e-6)
+
+
+def test_a_schedule_may_close_over_a_tracer(key, walk):
+    def last(rate):
+        return td.run(key, td.TD(td.tabular(SIZE), lambda step: rate), walk, 200_000, 3)[1]
+
+    assert_allclose(jax.vmap(last)(jnp.array([0.01, 0.02]))[1], last(0.02), rtol=1e-5)
+
+
+def test_replay_and_sample_under_jit_and_vmap(key, walk):
+    learner = td.TD(td.tabular(SIZE), 0.1)
+    keys = jax.random.split(key, 2)
+    replayed = jax.jit(jax.vmap(lambda key: td.replay(learner, td.sample(key, walk, 100), 50)[1]))(keys)
+    assert_allclose(replayed[1], td.run(keys[1], learner, walk, 100, record_every=50)[1], atol=1e-6)
+
+
+def test_divergence_is_reported(key, walk):
+    def run(step_size, throw=True):
+        return td.run(key, td.TD(td.tabular(SIZE), step_size), walk, 5000, 2, throw=throw)
+
+    with pytest.raises(RuntimeError, match="diverged: 2 of 2 seeds"):
+        run(5.0)
+    steps = jnp.array([0.1, 5.0])
+    with pytest.raises(Exception, match="diverged"):
+        jax.jit(jax.vmap(run))(steps)[1].block_until_ready()
+    assert_array_equal(jax.vmap(partial(run, throw=False))(steps)[0].diverged, [[False] * 2, [True] * 2])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"num_steps": 10**9, "num_seeds": 1000, "record_every": 1}, "history of .* GiB.*record="),
+        ({"num_steps": 2**31}, "int32"),
+        ({"num_seeds": 10**9}, "fewer seeds"),
+        ({"num_steps": 10.5}, "num_steps must be a whole number"),
+        ({"record_every": 11}, "no record"),
+        ({"learner": td.TD(td.tabular(3), 0.1)}, "16 states, but the features are for 3"),
+        ({"state": td.TD(td.tabular(3), 0.1).init()}, "this learner's init"),
+        ({"devices": []}, "devices is empty"),
+    ],
+)
+def test_bad_jobs_are_refused(key, walk, options, message):
+    job = {"learner": td.TD(td.tabular(SIZE), 0.1), "simulator": walk, "num_steps": 10} | options
+    with pytest.raises(ValueError, match=message):
+        td.run(key, **job)
+
+
+def test_recorded_transitions_are_checked():
+    with pytest.raises(ValueError, match=r"reward must be finite, but is nan at .*1"):
+        td.Transition([0, 1], [0, np.nan], 0.9, [1, 0])
+    with pytest.raises(ValueError, match=r"discount must be finite and lie in \[0, 1\], but is 1.01"):
+        td.Transition(0, 0, 1.01, 1)
+    with pytest.raises(ValueError, match="next_observation must begin with the reward's shape"):
+        td.Transition([0, 1], [0, 0], 0.9, [1])
+    learner = td.TD(td.tabular(2), 1.0)
+    with pytest.raises(ValueError, match="next_observation must be a state from 0 to 1, but is 2"):
+        td.replay(learner, td.Transition([0, 1], [0, 1], 0.9, [1, 2]))
+    # After a termination the next observation may be anything.
+    assert_allclose(td.replay(learner, td.Transition([1, 0], [1, 0], [0, 0.9], [-7, 1]))[1], [[0.9, 1]])
+
+
+def hot_loop(learner, simulator):
+    """The compiled text of every loop body inside the native function."""
+    arguments = np.arange(4, dtype=np.int32), jax.random.key(0), learner, simulator, None, None
+    text = advance.advance.lower(*arguments, advance.Plan(1000, 500)).compile().as_text()
+    computations = dict(re.findall(r"^%(\S+) \(.*?\{\n(.*?)^\}", text, re.S | re.M))
+    (native,) = set(
+        re.findall(r'to_apply=%([^\s,]+), frontend_attributes=\{inlineable="false",xla_cpu_small_call', text)
+    )
+
+    def bodies(name, inside):
+        yield computations[name] if inside else ""
+        for kind, inner in re.findall(r"(body|to_apply)=%([^\s,]+)", computations[name]):
+            yield from bodies(inner, inside or kind == "body")
+
+    return "".join(bodies(native, False))
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's form")
+@pytest.mark.parametrize("name", ["td", "given", "adaptive", "level_based"])
+def test_the_hot_loop_is_native_and_only_updates_weights_in_place(name):
+    """So a step with λ = 0 costs O(active features), however many features there are."""
+    size = 5003
+    features, levels = td.tabular(size), td.grid_interpolators(size, 4)
+    learner = {
+        "td": lambda: td.TD(features, 0.1),
+        "given": lambda: td.SimultaneousMultigridTD(features, levels, 0.1),
+        "adaptive": lambda: td.SimultaneousMultigridTD(features, levels),
+        "level_based": lambda: td.LevelBasedMultigridTD(features, levels, 0.1),
+    }[name]()
+    body = hot_loop(learner, td.simulator(problems.random_walk(size), start=0))
+    large = re.findall(r"%(\S+) = \w+\[(?:\d+,)*\d{4,}[\],]\S* ([\w-]+)\(", body)
+    computed = [
+        name for name, operation in large if operation not in ("parameter", "get-tuple-element", "bitcast")
+    ]
+    assert computed
+    assert all("dynamic-update-slice" in name.replace("_", "-") for name in computed), computed
+
+
+def test_a_new_learner_or_key_of_the_same_shapes_does_not_compile(key, walk):
+    td.run(key, multigrid(0.1), walk, 100, 2)
+    before = advance.advance._cache_size()
+    td.run(jax.random.key(1), multigrid(0.2), td.simulator(problems.random_walk(SIZE, 0.5)), 100, 2)
+    assert advance.advance._cache_size() == before
+
+
+def test_the_parallel_form_agrees_with_the_native_one(key, walk, parallel_form):
+    jobs = [(multigrid(), walk), (td.MultigridQ(*problems.corridor_levels(), trace_decay=0.5), None)]
+
+    def histories():
+        return [
+            td.run(key, learner, simulator or learner.simulator, 200, 3)[1] for learner, simulator in jobs
+        ]
+
+    native = histories()
+    parallel_form()
+    for first, second in zip(native, histories(), strict=True):
+        assert_allclose(first, second, rtol=1e-4, atol=1e-5)
+
+
+def test_a_run_lowers_for_cuda_with_no_loop_over_seeds_and_no_host_call(key, walk):
+    def run(key):
+        return td.run(key, multigrid(), walk, 200, 37, 100, throw=False)[1]
+
+    text = jax.export.export(jax.jit(run), platforms=["cuda"])(key).mlir_module()
+    assert "callback" not in text
+    assert "xla_cpu_small_call" not in text
+    assert re.search(r"stablehlo.scatter", text)
+    assert not re.search(r"stablehlo.constant dense<37> : tensor<i\d+>\s.*\s.*compare\s+LT", text)
+    assert "tensor<2x30xf32>" not in "".join(line for line in text.splitlines() if "while(" in line)
+
+
+def test_a_large_step_takes_the_parallel_form(key):
+    """Traces over 5000 features are more than a native loop can hold."""
+    simulator = td.simulator(mg.MRP([[1]], [1], 0.5))
+    _, history = td.run(key, td.TD(np.full((1, 5000), 0.01), 0.5, 0.5), simulator, 200, 2)
+    assert_allclose(history.sum(axis=-1) * 0.01, 2, rtol=1e-4)

@@ -50,12 +50,12 @@ class Chain:
 
 
 def row_indices(matrix: sp.csr_array, dtype: type = np.int32) -> np.ndarray:
-    return np.repeat(np.arange(matrix.shape[0], dtype=dtype), np.diff(matrix.indptr))
+    return matrix.tocoo(copy=False).row.astype(dtype, copy=False)
 
 
 def scramble(count: int) -> np.ndarray:
     """Sixteen fixed pseudo-random bits for each index, to break ties."""
-    return np.random.default_rng(0).integers(2**16, size=count, dtype=np.uint16)
+    return np.random.SFC64(0).random_raw(count // 4 + 1).view(np.uint16)[:count]
 
 
 def without_diagonal(matrix: sp.csr_array) -> sp.csr_array:
@@ -69,6 +69,12 @@ def relax_occupancy(chain: Chain) -> np.ndarray:
     """Damped Jacobi sweeps on Aᵀq = leak·q₀, from q₀."""
     occupancy, inflow = chain.occupancy, chain.weights.T
     source, step = chain.leak * occupancy, OCCUPANCY_DAMPING / chain.diagonal
-    for _ in range(OCCUPANCY_SWEEPS):
-        occupancy = (1 - OCCUPANCY_DAMPING) * occupancy + step * (inflow @ occupancy + source)
+    for sweep in range(OCCUPANCY_SWEEPS):
+        arriving = inflow @ occupancy
+        arriving += source
+        arriving *= step
+        arriving += (1 - OCCUPANCY_DAMPING) * occupancy
+        occupancy = arriving
+        if sweep == 0 and np.max(abs(occupancy / chain.occupancy - 1)) < 1e-3:
+            break
     return np.maximum(occupancy, OCCUPANCY_FLOOR * chain.occupancy)

@@ -20,17 +20,14 @@ STRETCH, CONTRACTION = 4, 0.45
 
 
 def _spreads_like_a_tree(weights: sp.csr_array) -> bool:
-    """Whether most short paths from a state end in different places, as they do not on a grid."""
-    lengths = np.diff(weights.indptr)
-    paths = weights[np.random.default_rng(0).integers(lengths.size, size=SAMPLES)]
-    paths.data[:] = 1
-    for _ in range(2 if weights.nnz < 12 * lengths.size else 1):
-        ends, positions = np.unique(paths.indices, return_inverse=True)
-        steps = weights[ends]
-        steps.data[:] = 1
-        paths = sp.csr_array((paths.data, positions, paths.indptr), shape=(SAMPLES, ends.size)) @ steps
-    spread = np.diff(paths.indptr) / np.maximum(paths.sum(axis=1), 1)
-    return bool(np.median(spread) > 0.5)
+    """Whether most three-step paths from a state end in different places, as they do not on a grid."""
+    branching = int(np.clip(weights.nnz / weights.shape[0], 2, 5))
+    ends = np.linspace(0, weights.shape[0] - 1, SAMPLES).astype(int)
+    for _ in range(3):
+        first, last = weights.indptr[ends, None], weights.indptr[ends + 1, None]
+        ends = weights.indices.take(first + (last - first) * np.arange(branching) // branching, mode="clip")
+    distinct = np.count_nonzero(np.diff(np.sort(ends.reshape(SAMPLES, -1))), axis=1) + 1
+    return bool(np.median(distinct) > branching**3 / 2)
 
 
 def mixed_groups(chain: Chain) -> np.ndarray | None:

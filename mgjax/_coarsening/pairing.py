@@ -37,19 +37,37 @@ def pair(chain: Chain, occupancy: np.ndarray) -> np.ndarray:
     scale = occupancy / np.max(occupancy * chain.diagonal)
     flow = chain.weights.data.astype(np.float32) * np.repeat(scale.astype(np.float32), chain.lengths)
     mass = np.maximum(scale * chain.diagonal, 1e-30).astype(np.float32)
-    graph = _merge(row_indices(chain.weights), chain.weights.indices, flow, mass)
+    graph = _symmetrise(
+        sp.csr_array((flow, chain.weights.indices, chain.weights.indptr), shape=chain.weights.shape), mass
+    )
     target, forced = graph.low.size / EDGE_REDUCTION, False
-    aggregates = None
+    aggregates, shrinkage = None, 1.0
     for _ in range(MAX_PASSES):
         pairs, size = _pair_once(graph, forced)
         aggregates = pairs if aggregates is None else pairs.take(aggregates)
         forced = size > POOR_PASS * graph.mass.size
+        edges = graph.low.size
+        if edges * shrinkage <= target and not forced:  # at the last pass's rate; counting is dear
+            break
         mass = np.bincount(pairs, graph.mass, size).astype(np.float32)
         graph = _merge(pairs.take(graph.low), pairs.take(graph.high), graph.flow, mass)
+        shrinkage = graph.low.size / max(edges, 1)
         if graph.low.size <= target or (forced and size <= chain.size / 2):
             break
     assert aggregates is not None
     return aggregates
+
+
+def _symmetrise(flows: sp.csr_array, mass: np.ndarray) -> _Graph:
+    both = flows + flows.T
+    rows = row_indices(both)
+    upper = np.flatnonzero(rows < both.indices)
+    return _Graph(
+        rows.take(upper).astype(np.intp),
+        both.indices.take(upper).astype(np.intp),
+        both.data.take(upper),
+        mass,
+    )
 
 
 def _merge(first: np.ndarray, second: np.ndarray, flow: np.ndarray, mass: np.ndarray) -> _Graph:
@@ -62,18 +80,25 @@ def _merge(first: np.ndarray, second: np.ndarray, flow: np.ndarray, mass: np.nda
     return _Graph(row_indices(upper, np.intp), upper.indices.astype(np.intp), upper.data, mass)
 
 
-def _rank(low: np.ndarray, high: np.ndarray, strength: np.ndarray) -> np.ndarray:
+def _rank(low: np.ndarray, high: np.ndarray, strength: np.ndarray, size: int) -> np.ndarray:
     """Distinct keys, larger for better edges, with the edge's index in the low 32 bits.
 
     Strength counts to within a factor of two. Exact ranks would rise smoothly along a flow, and only
     the last edge of the rise could win a round. Ties go to near indices, then to every other edge of
     a run with one stride, which matches a regular graph in one round, then to chance.
     """
-    stride = (high - low).astype(np.float32)
+    stride = high - low
     # The factor keeps common strengths, such as 1/2, away from a boundary between two ranks.
     key = (strength * np.float32(1.19)).view(np.int32) >> 23 << 22
-    key += 158 - (stride.view(np.int32) >> 23) << 17
-    key += (~(low.astype(np.float32) / stride).astype(np.int32) & 1) << 16
+    key += 158 - (stride.astype(np.float32).view(np.int32) >> 23) << 17
+    lengths, counts = np.unique(stride[:: stride.size // 997 + 1], return_counts=True)
+    for length in lengths[counts > counts.sum() / 8]:
+        edges = np.flatnonzero(stride == length)
+        starts, continued = low.take(edges), np.zeros(size + length, bool)
+        continued[length:][starts] = True
+        position = (starts.astype(np.float32) / np.float32(length)).astype(np.int32)
+        position -= np.maximum.accumulate(position * ~continued.take(starts))
+        key[edges] += (~position & 1) << 16
     key += scramble(low.size)
     return key.astype(np.int64) << 32 | np.arange(low.size)
 
@@ -91,7 +116,7 @@ def _pair_once(graph: _Graph, forced: bool) -> tuple[np.ndarray, int]:
         low, high, flow, strength = (part.take(good) for part in (low, high, flow, strength))
 
     leader, free = np.arange(size), np.ones(size, bool)
-    first, second, key = low, high, _rank(low, high, strength)
+    first, second, key = low, high, _rank(low, high, strength, size)
     offers = []
     for remaining in reversed(range(MATCHING_ROUNDS)):
         best = np.full(size, -1)

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse as sp
 
@@ -119,7 +118,7 @@ def default_levels(
         for k in range(len(levels) - 1):
             galerkin = _galerkin(steps[k], levels[k], steps[k + 1].chain, levels[k + 1])
             levels[k] = replaced(levels[k], galerkin=galerkin)
-    return jax.device_put(tuple(levels))
+    return tuple(levels)
 
 
 def galerkin_levels(
@@ -148,4 +147,4 @@ def galerkin_levels(
     chain = Chain.from_matrix(matrix)
     last = make_level(chain, Jacobi(1.0), None, dtype)
     # A split makes no progress once no state depends on another, and then one sweep is exact.
-    return jax.device_put((*levels, with_inverse(last, chain) if chain.weights.nnz else last))
+    return (*levels, with_inverse(last, chain) if chain.weights.nnz else last)

@@ -69,7 +69,7 @@ def build_hierarchy(
             levels = default_levels(
                 chain, max_levels or MAX_LEVELS, smoother or Jacobi(), dtype, reusable=True
             )
-            return Hierarchy(levels, schedule=cycle or DEFAULT_CYCLE, follows=True)
+            return jax.device_put(Hierarchy(levels, schedule=cycle or DEFAULT_CYCLE, follows=True))
 
         coarsest_size = CLASSICAL_COARSEST_SIZE if max_levels is None and callable(coarsening) else 1
         if not callable(coarsening):
@@ -79,15 +79,14 @@ def build_hierarchy(
         matrix, sides = chain.to_matrix(), {}
         if form != "direct":
             side = "before" if form == "least-squares" else "after"
-            sides[side] = jax.device_put(Matrix.from_scipy(matrix.T, dtype))
+            sides[side] = Matrix.from_scipy(matrix.T, dtype)
             matrix = sp.csr_array(matrix.T @ matrix if side == "before" else matrix @ matrix.T)
         smoother = smoother or GaussSeidel()
         levels = galerkin_levels(matrix, coarsening, max_levels or MAX_LEVELS, coarsest_size, smoother, dtype)
-        return Hierarchy(levels, sides.get("before"), sides.get("after"), cycle or Cycle())
+        return jax.device_put(Hierarchy(levels, sides.get("before"), sides.get("after"), cycle or Cycle()))
 
 
 def disposable_hierarchy(mrp: MRP, closed: Any, dtype: Any) -> Hierarchy:
     """The default hierarchy without what transposing and refreshing it would need."""
-    with jax.enable_x64(True):
-        levels = default_levels(host_chain(mrp, closed), MAX_LEVELS, Jacobi(), dtype, reusable=False)
+    levels = default_levels(host_chain(mrp, closed), MAX_LEVELS, Jacobi(), dtype, reusable=False)
     return Hierarchy(levels, schedule=DEFAULT_CYCLE)

@@ -86,6 +86,6 @@ def grid_world_levels(side: int = 17, num_levels: int = 3, discount: float = 0.9
     for spacing in _check_levels(side - 1, num_levels, "side - 1"):
         shape = ((side - 1) // spacing + 1,) * 2
         goal = states(*shape) == np.prod(shape) - 1
-        moves = [sp.diags_array(1.0 - goal) @ on_grid(shape, rates) for rates in np.eye(4)]
+        moves = [sp.diags_array(1.0 - goal) @ on_grid(shape, rates) for rates in np.eye(4).tolist()]
         models.append(MDP(moves, 1.0 * goal, discount**spacing, substochastic=True))
     return models, grid_interpolators((side, side), num_levels)

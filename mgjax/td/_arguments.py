@@ -1,6 +1,5 @@
 """Checks of the scalars that learners, simulators and runs take."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +17,11 @@ def read_count(count: Any, name: str, least: int = 1) -> int:
     """A whole number that fits in int32. 1e6 counts as one."""
     if is_traced(count):
         raise TypeError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
-    number = count.item() if getattr(count, "shape", None) == () else count
-    if not isinstance(number, numbers.Real) or not number >= least or number % 1 != 0:
+    number: Any = np.asarray(count)
+    if number.shape or number.dtype.kind not in "iuf" or not (least <= number < np.inf and number % 1 == 0):
         raise ValueError(f"{name} must be a whole number, at least {least}, not {count!r}.")
-    check_index_range(int(number), name)  # type: ignore[call-overload]
-    return int(number)  # type: ignore[call-overload]
+    check_index_range(int(number), name)
+    return int(number)
 
 
 def put(array: Any, dtype: Any = None) -> jax.Array:

@@ -1,7 +1,7 @@
 """The features of all levels, side by side. Equation (5.1.1) of Ziv (2004)."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby
 from typing import Any
 
 import jax
@@ -63,7 +63,9 @@ class Levels(Features):
         sizes = tuple(matrix.shape[1] for matrix in matrices)
         check_index_range(sum(sizes), "This hierarchy")
         indices, entries = zip(*(padded_rows(matrix, "An interpolator") for matrix in matrices), strict=True)
-        shifted = np.hstack([block + start for block, start in zip(indices, _starts(sizes), strict=False)])
+        shifted = np.hstack(
+            [block + start for block, start in zip(indices, np.cumsum((0, *sizes)), strict=False)]
+        )
         widths = tuple(block.shape[1] for block in entries)
         tables = put(shifted, np.int32), put(np.hstack(entries))
         return Levels(sum(sizes), finest.num_states, finest, *tables, widths, sizes)
@@ -82,12 +84,21 @@ class Levels(Features):
             return self.sizes
         return tuple(width * len(vector.indices) // sum(self.widths) for width in self.widths)
 
-    def split(self, vector: Vector) -> list[Vector]:
-        """A vector's part on each level."""
-        return [
-            jax.tree.map(lambda slots, part=slice(*ends): slots[part], vector)
-            for ends in pairwise(_starts(self._slots(vector)))
-        ]
+    def entries_at(self, vector: Vector, other: Vector) -> jax.Array:
+        """The entries of `vector` at the slots of `other`, with repeats added up."""
+        if vector.indices is None or other.indices is None:
+            return vector.values
+        if vector is other and len(vector.indices) == sum(self.widths):  # One row of E has no repeats.
+            return vector.values
+        # Only slots of one level can meet, and levels of one width are compared at once.
+        parts, start = [], 0
+        for width, run in groupby(self._slots(vector)):
+            end = start + width * len(list(run))
+            slots = vector.indices, vector.values, other.indices
+            own, values, wanted = (array[start:end].reshape(-1, width, 1) for array in slots)
+            parts.append(jnp.where(own == wanted.swapaxes(1, 2), values, 0).sum(axis=1).ravel())
+            start = end
+        return jnp.concatenate(parts)
 
     def level_of(self, vector: Vector) -> np.ndarray:
         """The level of each slot of a vector."""
@@ -110,7 +121,3 @@ class Levels(Features):
     def interpolate(self, weights: jax.Array) -> jax.Array:
         """Eω: the weights of the finest features that give the same values. Equation (5.3.61)."""
         return (self.entries * rows(weights, self.indices)).sum(axis=1)
-
-
-def _starts(counts: Sequence[int]) -> list[int]:
-    return list(accumulate(counts, initial=0))

@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from mgjax.td._loops.native import in_turn
+
 _NUM_REFINEMENTS = 8
 
 
@@ -35,9 +37,10 @@ def _sum_columns(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
         return (total, sums[1] + error), None
 
     zeros = jnp.zeros_like(terms[0])
-    return lax.scan(add, (zeros, zeros), terms)[0]
+    return lax.scan(add, (zeros, zeros), terms, unroll=8)[0]
 
 
+@in_turn  # Batched LAPACK calls on several CPU devices can deadlock.
 def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     """x with (Σ terms)·x = right. The matrix may be singular, if the equations are consistent."""
     matrix, rest = terms[0], jnp.zeros_like(terms[0])

@@ -10,16 +10,19 @@ from jax import lax
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._loops.native import unless_batched
 
+Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
+_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
-def row(table: jax.Array, index: Any, axis: int = 0) -> jax.Array:
+
+def row(table: jax.Array, index: Any) -> jax.Array:
     """`table[index]` for a scalar index, without the test for a negative one."""
-    return lax.dynamic_index_in_dim(table, index, axis, keepdims=False, allow_negative_indices=False)
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
 def rows(table: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
     """`table[indices]` along `axis`, for indices known to be in range."""
     where = (slice(None),) * axis + (indices,)
-    return table.at[where].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return table.at[where].get(**_IN_RANGE)
 
 
 def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
@@ -28,14 +31,16 @@ def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int
     Unrolled it is no faster, and XLA then fuses reads across the writes and copies the table for them.
     """
 
-    def scatter(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
-        def write(table: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            new = change(row(table, slot[0], axis), slot[1])
-            return lax.dynamic_update_index_in_dim(
-                table, new, slot[0], axis, allow_negative_indices=False
-            ), None
+    def scatter(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+        kept, zero = table.shape[axis + len(places) :], jnp.zeros((), jnp.int32)
+        window = (*table.shape[:axis], *(1,) * len(places), *kept)
 
-        return lax.scan(write, table, (indices, values))[0]
+        def write(table: jax.Array, slot: tuple[Places, jax.Array]) -> tuple[jax.Array, None]:
+            start = (zero,) * axis + slot[0] + (zero,) * len(kept)
+            new = change(lax.dynamic_slice(table, start, window, allow_negative_indices=False), slot[1])
+            return lax.dynamic_update_slice(table, new, start, allow_negative_indices=False), None
+
+        return lax.scan(write, table, (places, values))[0]
 
     return scatter
 
@@ -46,14 +51,14 @@ def _kahan(parts: jax.Array, increment: Any) -> jax.Array:
     return jnp.stack([total, pending - (total - parts[0])])
 
 
-def _scatter_add(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
-    return table.at[indices].add(values, mode="promise_in_bounds")
+def _scatter_add(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+    return table.at[places].add(values, **_IN_RANGE)
 
 
-def _scatter_kahan(parts: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
-    # Adding before carrying lets an index repeat: every copy then writes the same pair.
-    parts = parts.at[1, indices].add(values, mode="promise_in_bounds")
-    return parts.at[:, indices].set(_kahan(rows(parts, indices, 1), 0), mode="promise_in_bounds")
+def _scatter_kahan(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+    # Adding before carrying lets a place repeat: every copy then writes the same pair.
+    pairs = parts.at[(1, *places)].add(values, **_IN_RANGE).at[(slice(None), *places)]
+    return pairs.set(_kahan(pairs.get(**_IN_RANGE), 0), **_IN_RANGE)
 
 
 _add_at = unless_batched(_slot_by_slot(jnp.add, 0), _scatter_add)
@@ -88,18 +93,12 @@ class Vector:
         """The product with a dense [size] or [size, n] array."""
         return (self.pick(array) * self.values.reshape(-1, *(1,) * (array.ndim - 1))).sum(axis=0)
 
-    def entries_at(self, other: "Vector") -> jax.Array:
-        """This vector's entries at the slots of `other`, which is of the same kind."""
-        if self.indices is None or other.indices is None:
-            return self.values
-        return jnp.where(self.indices[:, None] == other.indices, self.values[:, None], 0).sum(axis=0)
-
     def add_to(self, array: jax.Array) -> jax.Array:
         if self.indices is None:
             return array + self.values
         if len(self.indices) == 1:  # A comparison fuses with the pass that made `array`.
             return array + jnp.where(lax.iota(jnp.int32, self.size) == self.indices, self.values, 0)
-        return _add_at(array, self.indices, self.values)
+        return _add_at(array, (self.indices,), self.values)
 
     def to_dense(self) -> jax.Array:
         return self.add_to(jnp.zeros(self.size, self.values.dtype))
@@ -145,7 +144,16 @@ class Sum:
         return (self.at(vector) * vector.values).sum()
 
     def add(self, vector: Vector) -> "Sum":
-        """Add a vector, in time proportional to its slots. Its values may be rows of a matrix."""
-        if vector.indices is None:
-            return Sum(_kahan(self.parts, vector.values))
-        return Sum(_kahan_at(self.parts, vector.indices, vector.values))
+        """Add a vector, in time proportional to its slots."""
+        return self._add((vector.indices,), vector.values)
+
+    def add_outer(self, left: Vector, right: Vector) -> "Sum":
+        """Add an outer product to a matrix. `left` is sparse wherever `right` is."""
+        values = left.values[:, None] * right.values
+        if left.indices is None or right.indices is None:
+            return self._add((left.indices,), values)
+        places = jnp.meshgrid(left.indices, right.indices, indexing="ij")
+        return self._add(tuple(place.ravel() for place in places), values.ravel())
+
+    def _add(self, places: tuple[Any, ...], values: jax.Array) -> "Sum":
+        return Sum(_kahan(self.parts, values) if places[0] is None else _kahan_at(self.parts, places, values))

@@ -40,6 +40,11 @@ def confidence_band(curves: Any, level: Any = 0.95) -> tuple[jax.Array, jax.Arra
     curves = put(curves)
     if not curves.ndim or len(curves) < 2:
         raise ValueError(f"A band needs two or more seeds along the first axis, not shape {curves.shape}.")
-    mean, quantile = curves.mean(axis=0), ndtri((1 + read_scalar(level, "level", 0, 1)) / 2)
-    margin = quantile * curves.std(axis=0, ddof=1) / len(curves) ** 0.5
+    return _band(curves, read_scalar(level, "level", 0, 1))
+
+
+@jax.jit
+def _band(curves: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    mean = curves.mean(axis=0)
+    margin = ndtri((1 + level) / 2) * curves.std(axis=0, ddof=1) / len(curves) ** 0.5
     return mean, mean - margin, mean + margin

@@ -91,8 +91,8 @@ def _first_seed(tree: Any) -> Any:
 
 def _describe_divergence(diverged: np.ndarray) -> str:
     return (
-        f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, are no "
-        "longer finite. Lower the step size, and check that rewards and observations are finite and that the "
+        f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, are "
+        "not finite. Lower the step size, and check that rewards and observations are finite and that the "
         "features cover every observation. With throw=False, state.diverged marks those seeds instead."
     )
 

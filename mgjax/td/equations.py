@@ -14,7 +14,7 @@ from mgjax._models.mrp import MRP
 from mgjax.td._arguments import put, read_scalar
 from mgjax.td.features import as_features
 from mgjax.td.simulators.choices import discounts
-from mgjax.td.simulators.visits import find_structure, long_run_shares, read_start
+from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares, read_start
 
 
 def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: Any = None) -> jax.Array:
@@ -45,8 +45,7 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
     complement = np.where(structure.settled, 1, discounts(mrp)[1].astype(float))
     moves = sp.diags_array(1 - complement) @ mrp.to_scipy()
     leak = complement + (1 - complement) * np.asarray(mrp.termination)
-    between = moves - sp.diags_array(moves.diagonal())
-    operator = sp.diags_array(leak + between.sum(axis=1)) - between
+    operator = leaky_laplacian(moves, leak)
 
     tests = sp.diags_array(shares) @ matrix
     if decay:

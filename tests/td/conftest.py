@@ -73,8 +73,9 @@ def plain_simultaneous(transitions, phi, interpolators, step_sizes, decay):
         trace = trace + x
         if step_sizes is None:
             faded = (1 - decay * g) * trace
-            diagonal = diagonal + (1 - g) * abs(trace * x) + g / 2 * (1 + decay) * (faded - y) ** 2
-            alpha = 1 / (1 + diagonal)
+            leak = np.repeat([1, 2, 1.5], sizes) * (1 - g)
+            diagonal = diagonal + leak * abs(trace * x) + g / 2 * (1 + decay) * (faded - y) ** 2
+            alpha = 1 / (0.1 + diagonal)
             alpha = alpha / max(1, alpha @ (faded * trace))
         else:
             alpha = np.repeat(step_sizes(t), sizes)
@@ -132,7 +133,7 @@ def plain():
 
 @pytest.fixture
 def case(x64):
-    """Random transitions with terminations and truncations, overlapping sparse features, and two coarse levels."""
+    """Random transitions that sometimes end, overlapping sparse features, and two coarse levels."""
     rng = np.random.default_rng(0)
     states, count = rng.integers(12, size=241), 240
     discounts = rng.uniform(0.5, 1, count) * (rng.random(count) > 0.05)

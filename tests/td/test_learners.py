@@ -72,7 +72,7 @@ def test_level_based_matches_the_printed_recursion(case, plain, coarsest, option
 
 
 def test_lemma_5_5_step_for_step(case, plain):
-    """Simultaneous TD with one level's step at a time, and traces cleared at each switch, is level-based TD."""
+    """Simultaneous TD with one level's step at a time, and traces cleared between, is level-based TD."""
     old = case.transitions
     done = old.done | (np.arange(240) % 17 == 16)
     cleared = td.Transition(old.observation, old.reward, old.discount, old.next_observation, done)
@@ -197,10 +197,10 @@ def test_float32_does_not_stall_near_discount_1(key, learner):
 
 
 def test_the_adaptive_rule_in_float32_near_discount_1(key):
-    """With one feature the rule is a running mean, in which the initial weight has the mass 1."""
+    """With one feature the rule is a running mean, in which the initial weight has the mass 0.1."""
     learner = td.SimultaneousMultigridTD(td.tabular(1), [])
     _, history = td.run(key, learner, td.simulator(mg.MRP([[1]], [1], 0.9999)), 3_000_000)
-    assert_allclose(history[-1], 10_000 * 300 / 301, rtol=1e-6)
+    assert_allclose(history[-1], 10_000 * 300 / 300.1, rtol=1e-6)
 
 
 def test_lstd_in_float32_with_dependent_features_and_a_long_horizon(key):

@@ -48,20 +48,19 @@ _COMPUTING = {
 }
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation of a program, those inside its loops and calls included."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name in _NESTING:
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                yield from _equations(inner)
-        else:
-            yield equation
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def _is_small(jaxpr: Any) -> bool:
     work = 0
-    for equation in _equations(jaxpr):
+    for equation in equations(jaxpr):
         name = equation.primitive.name
-        if name == "reshape":
+        if name in _NESTING or name == "reshape":
             continue
         if name in _READING:
             touched = equation.outvars
@@ -96,6 +95,12 @@ def _differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) 
     return wrapped
 
 
+def in_turn(function: Callable[..., Any], on_cpu: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """`function`, which on the CPU takes the members of a batch in turn, in the form `on_cpu` if given."""
+    serial = _differentiated_as(function, jax.custom_batching.sequential_vmap(on_cpu or function))
+    return lambda *arguments: lax.platform_dependent(*arguments, cpu=serial, default=function)
+
+
 @jax.custom_batching.custom_vmap
 def _in_any_member(flag: jax.Array) -> jax.Array:
     return flag
@@ -107,7 +112,7 @@ def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
 
 
 def when(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """`change(value)` if the condition holds. Unlike `lax.cond`, a batch skips the work if no member needs it."""
+    """`change(value)` if the condition holds. Unlike `lax.cond`, a batch skips work that no member needs."""
 
     def apply(value: Any) -> Any:
         return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
@@ -134,8 +139,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
         )[0]
 
     if len(jax.tree.leaves(inputs)[0]) >= MIN_LENGTH and _is_small(jaxpr):
-        native = _differentiated_as(plain, jax.custom_batching.sequential_vmap(marked))
-        results = lax.platform_dependent(*operands, cpu=native, default=plain)
+        results = in_turn(plain, marked)(*operands)
     else:
         results = plain(*operands)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

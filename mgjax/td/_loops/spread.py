@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -13,13 +13,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mgjax._core.errors import is_traced
 from mgjax.td._loops.advance import Plan, advance
+from mgjax.td._loops.native import equations
 
 # Fewer transitions take less time than starting a thread does.
 _WORTH_A_THREAD = 200_000
 
 
 def _groups(num_seeds: int, num_groups: int) -> np.ndarray:
-    """[groups, seeds in each]. The last seed is repeated to make them equal, so that one program serves all."""
+    """[groups, seeds in each]. The last seed repeats to fill them, so that one program serves all."""
     size = -(-num_seeds // num_groups)
     return np.minimum(np.arange(num_groups * size, dtype=np.int32), num_seeds - 1).reshape(num_groups, size)
 
@@ -52,19 +53,28 @@ def _join(parts: list[Any], num_seeds: int) -> Any:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:num_seeds], *parts)
 
 
-def _num_threads(arguments: Any, num_seeds: int, num_steps: int) -> int:
-    if is_traced((arguments, jnp.zeros(()))):
-        return 1
+@lru_cache(maxsize=32)
+def _calls_lapack(jaxpr: Any) -> bool:
+    return any(hasattr(jax.lax.linalg, f"{equation.primitive.name}_p") for equation in equations(jaxpr))
+
+
+def _share_among_threads(arguments: Any, plan: Plan, num_seeds: int) -> np.ndarray:
+    """[threads, seeds in each]."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count, whole = min(cores, num_seeds, num_seeds * plan.num_steps // _WORTH_A_THREAD), _groups(num_seeds, 1)
+    if count < 2 or is_traced((arguments, jnp.zeros(()))):
+        return whole
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
     if any(device.platform != "cpu" for leaf in arrays for device in leaf.devices()):
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, num_seeds, num_seeds * num_steps // _WORTH_A_THREAD))
+        return whole
+    groups = _groups(num_seeds, count)
+    # A batched LAPACK call waits for XLA's thread pool, so programs that fill the pool would wait for ever.
+    return whole if _calls_lapack(advance.trace(groups[0], *arguments, plan).jaxpr) else groups
 
 
 def over_cores(arguments: Any, plan: Plan, num_seeds: int) -> Any:
     """A native loop uses one core, but programs that different threads start run side by side."""
-    first, *others = _groups(num_seeds, _num_threads(arguments, num_seeds, plan.num_steps))
+    first, *others = _share_among_threads(arguments, plan, num_seeds)
     result = advance(first, *arguments, plan)  # This compiles, and returns while the program runs.
     if not others:
         return result

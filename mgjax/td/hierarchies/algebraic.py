@@ -17,7 +17,7 @@ from mgjax.td._levels import Levels, on_device, to_finest
 from mgjax.td.driver import replay
 from mgjax.td.features import Features, as_features
 from mgjax.td.learners.temporal_difference import TD
-from mgjax.td.simulators.visits import find_structure, long_run_shares
+from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares
 from mgjax.td.transition import Transition, check_states, flatten
 
 
@@ -71,9 +71,7 @@ def build_interpolators(
     shares = long_run_shares(mrp, structure) if structure.explorable else np.ones(mrp.num_states)
     # States that are seldom visited, or never, are still grouped with their neighbours.
     flow = sp.diags_array(np.maximum(shares, 1e-6 * shares.mean())) @ mrp.to_scipy()
-    flow = flow + flow.T
-    flow -= sp.diags_array(flow.diagonal())
-    operator = sp.csr_array(sp.diags_array(flow.sum(axis=1)) - flow)
+    operator = leaky_laplacian(flow + flow.T, np.zeros(mrp.num_states))
     if features is not None:
         matrix = as_features(features).for_states(mrp.num_states)
         operator = sp.csr_array(matrix.T @ operator @ matrix)

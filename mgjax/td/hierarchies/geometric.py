@@ -49,7 +49,8 @@ def grid_interpolators(
     shape = grid.shape if tiled else [read_count(size, "A grid's side") for size in np.ravel(grid)]
     check_index_range(math.prod(shape), "This grid")
     max_levels = None if max_levels is None else read_count(max_levels, "max_levels")
-    axes, matrices = [np.arange(size) for size in shape], []
+    axes: list[np.ndarray] = [np.arange(size) for size in shape]
+    matrices: list[sp.sparray] = []
     while max(map(len, axes)) > 1 and len(matrices) + 1 != max_levels:
         nodes = [_every_other(axis, aggregation) for axis in axes]
         if tiled and not matrices:

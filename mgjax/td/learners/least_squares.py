@@ -51,16 +51,6 @@ def _times(matrix: jax.Array, vector: Vector) -> jax.Array:
     return (vector.pick(matrix, axis=1) * vector.values).sum(axis=1)
 
 
-def _add_outer(matrix: Sum, rows: Vector, columns: Vector) -> Sum:
-    """Add an outer product: entry by entry if both factors are sparse, and otherwise row by row."""
-    values = rows.values[:, None] * columns.values
-    if rows.indices is None or columns.indices is None:
-        return matrix.add(Vector(rows.indices, values, rows.size))
-    places = rows.indices[:, None] * columns.size + columns.indices
-    flat = Sum(matrix.parts.reshape(2, -1)).add(Vector(places.ravel(), values.ravel(), rows.size**2))
-    return Sum(flat.parts.reshape(matrix.parts.shape))
-
-
 @pytree
 class LSTD(_LeastSquares):
     """LSTD(λ) (Boyan, 2002): θ solves (A + δI)θ = b + δθ₀. Equations (3.4.38) and (3.4.39).
@@ -83,12 +73,13 @@ class LSTD(_LeastSquares):
             self.regularization * self._read_weights(weights), self.trace_decay, (matrix, matrix)
         )
 
+    @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
         differences, leaks = state.memory
-        differences = _add_outer(differences, here + after * -1, direction)
-        leaks = _add_outer(leaks, after * transition.complement, direction)
+        differences = differences.add_outer(here + after * -1, direction)
+        leaks = leaks.add_outer(after * transition.complement, direction)
         return State(
             state.weights.add(direction * transition.reward), trace, state.step + 1, (differences, leaks)
         )
@@ -117,6 +108,7 @@ class RecursiveLSTD(_LeastSquares):
             self._read_weights(weights), self.trace_decay, self._identity() / self.regularization
         )
 
+    @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
@@ -153,6 +145,7 @@ class LSPE(_LeastSquares):
         memory = identity / self.regularization, jnp.zeros_like(identity), jnp.zeros_like(weights)
         return State.initial(weights, self.trace_decay, memory)
 
+    @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)

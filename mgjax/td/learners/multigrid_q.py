@@ -25,7 +25,7 @@ _VISITS = 3  # the default length of a coarse phase, for each of its states and 
 
 
 def _fine_states(interpolators: Sequence[sp.csr_array], num_states: int) -> list[np.ndarray]:
-    """For each level, the fine state that stands for each of its states: the one that most nearly copies it."""
+    """For each level, the fine states that stand for its own: those that most nearly copy them."""
     states = [np.arange(num_states)]
     for level, interpolator in enumerate(interpolators):
         entries = interpolator.tocoo()
@@ -51,7 +51,7 @@ def _transfers(interpolators: Sequence[sp.csr_array], states: list[np.ndarray]) 
 
 
 def _gap_scales(models: Sequence[MDP], states: list[np.ndarray], rescale: bool) -> np.ndarray:
-    """[levels, states]: how many fine steps a step takes, by 1 - γ; at discount 1, twice as many on each level."""
+    """[levels, states]: how many fine steps a step takes, judged by 1 - γ, or else doubling on each level."""
     scales, fine = np.ones((len(models), len(states[0]))), discounts(models[0])[1]
     for level, (model, own) in enumerate(zip(models, states, strict=True) if rescale else ()):
         coarse = discounts(model)[1]
@@ -164,6 +164,7 @@ class MultigridQ(Learner):
             self._enter(State.initial(table, self.trace_decay), table.reshape(allowed.shape[1:]), coarsest)
         )
 
+    @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here = self.features(
             transition.observation[0] * self.simulator.num_actions + transition.observation[1]

@@ -39,6 +39,7 @@ class TD(Learner):
     def init(self, weights: Any = None) -> State:
         return State.initial(self._read_weights(weights), self.trace_decay)
 
+    @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         error = state.temporal_difference(here, after, transition)

@@ -14,8 +14,8 @@ from mgjax._planning.evaluation import occupancy
 from mgjax.td._arguments import put, read_count, read_floats
 from mgjax.td.simulators.choices import discounts
 
-# A sparse factorisation of a larger chain can fill in beyond memory.
-_DIRECT_LIMIT = 3000
+# A factorisation costs at most states × bandwidth². Beyond this, multigrid is worth its compilation.
+_DIRECT_WORK = 3e10
 
 
 class Structure(NamedTuple):
@@ -31,6 +31,12 @@ class Structure(NamedTuple):
     def explorable(self) -> bool:
         """Whether every trajectory ends up visiting the same states."""
         return len(self.traps) + self.episodic == 1
+
+
+def leaky_laplacian(moves: sp.sparray, leaks: np.ndarray) -> sp.csr_array:
+    """I - moves, whose rows sum to `leaks`. Its diagonal is formed as a sum, so a tiny leak is not lost."""
+    between = moves - sp.diags_array(moves.diagonal())
+    return sp.csr_array(sp.diags_array(leaks + between.sum(axis=1)) - between)
 
 
 def _closed_classes(matrix: sp.csr_array, leaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -112,23 +118,20 @@ def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.nda
 
 
 def _balance(chain: sp.csr_array) -> np.ndarray:
-    """A multiple of the q with qᵀP = qᵀ, for an irreducible P. Solved, since P may be periodic."""
+    """A multiple of the q with qᵀP = qᵀ, for an irreducible P: the visits between returns to one state."""
     size = chain.shape[0]
-    if size <= _DIRECT_LIMIT:
-        leaving = chain - sp.diags_array(chain.diagonal())
-        system = (sp.diags_array(leaving.sum(axis=1)) - leaving).T.tocsr()
-        return splu(sp.vstack([system[:-1], np.ones((1, size))], format="csc")).solve(
-            np.eye(1, size, size - 1)[0]
-        )
-    # Otherwise count the visits between two returns to one state, a likely one so that returns are frequent.
+    # A likely state, so that returns are frequent. Iterating alone would not do, since P may be periodic.
     likely = np.ones(size)
     for _ in range(100):
         likely = (likely + likely @ chain) / 2
-    home = int(likely.argmax())
-    away = chain @ sp.diags_array(1.0 * (np.arange(size) != home))
+    home = np.eye(1, size, likely.argmax())[0]
+    away = sp.coo_array(chain @ sp.diags_array(1 - home))
+    bandwidth = np.max(abs(away.row - away.col), where=home[away.row] == 0, initial=0)
+    if size * float(bandwidth) ** 2 <= _DIRECT_WORK:
+        system = leaky_laplacian(away, chain @ home)
+        return splu(sp.csc_array(system.T), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0).solve(home)
     with jax.ensure_compile_time_eval():
-        excursion = MRP(away, np.zeros(size), 1.0, substochastic=True)
-        visits = occupancy(excursion, np.eye(1, size, home)[0], rtol=1e-4)
+        visits = occupancy(MRP(away, np.zeros(size), 1.0, substochastic=True), home, rtol=1e-4)
     return np.asarray(visits.value, float)
 
 

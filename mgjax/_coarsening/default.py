@@ -31,6 +31,7 @@ class Step:
     fine: np.ndarray | None = None
     aggregates: np.ndarray | None = None
     shares: np.ndarray | None = None  # each state's share of its aggregate's occupancy
+    occupancy: np.ndarray | None = None  # `chain.occupancy`, relaxed
 
 
 def coarsen(chain: Chain, max_levels: int, reusable: bool) -> Iterator[Step]:
@@ -48,11 +49,11 @@ def coarsen(chain: Chain, max_levels: int, reusable: bool) -> Iterator[Step]:
             # Within a mixed group the smoother does the work, and uniform shares are close enough.
             occupancy = relax_occupancy(chain) if aggregates is None else chain.occupancy
             aggregates = pair(chain, occupancy) if aggregates is None else aggregates
-            total = np.bincount(aggregates, occupancy)
+            total = np.bincount(aggregates, occupancy).astype(occupancy.dtype)
             if total.size > 0.9 * chain.size:
                 break
             shares = occupancy / total.take(aggregates)
-            yield Step(Chain(chain.weights, chain.leak, occupancy), aggregates=aggregates, shares=shares)
+            yield Step(chain, aggregates=aggregates, shares=shares, occupancy=occupancy)
             chain = _aggregate(chain, aggregates, shares, total)
         if reusable:
             np.maximum(chain.weights.data, PLACEHOLDER, out=chain.weights.data)

@@ -13,7 +13,7 @@ LEAST_SHARE = 0.2
 def eliminable(chain: Chain) -> np.ndarray | None:
     """An independent set of states with in × out ≤ in + out neighbours, if a large one is found."""
     incoming = np.bincount(chain.weights.indices, minlength=chain.size)
-    candidates = (incoming - 1) * (chain.lengths - 1) <= 1
+    candidates = (incoming <= 1) | (chain.lengths <= 1) | ((incoming == 2) & (chain.lengths == 2))
     if np.count_nonzero(candidates) < LEAST_SHARE * chain.size:
         return None
     fine = independent_set(chain.weights, candidates)
@@ -31,12 +31,14 @@ def eliminate(chain: Chain, fine: np.ndarray) -> Chain:
 
     # Kept states first, then removed ones, each as a combination of kept states.
     identity = np.arange(kept.size, dtype=np.int32)
-    data = np.concatenate([np.ones(kept.size), outward.data / np.repeat(diagonal, np.diff(outward.indptr))])
+    data = np.concatenate(
+        [np.ones(kept.size, diagonal.dtype), outward.data / np.repeat(diagonal, np.diff(outward.indptr))]
+    )
     indices = np.concatenate([identity, label.take(outward.indices)])
     starts = np.concatenate([identity, outward.indptr + kept.size])
     interpolator = sp.csr_array((data, indices, starts), shape=(chain.size, kept.size))
 
-    lost = np.concatenate([np.zeros(kept.size), chain.leak.take(removed) / diagonal])
+    lost = np.concatenate([np.zeros(kept.size, diagonal.dtype), chain.leak.take(removed) / diagonal])
     leak = chain.leak.take(kept) + inward @ lost
     return Chain(without_diagonal(inward @ interpolator), leak, chain.occupancy.take(kept))
 

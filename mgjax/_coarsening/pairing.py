@@ -35,7 +35,9 @@ class _Graph(NamedTuple):
 def pair(chain: Chain, occupancy: np.ndarray) -> np.ndarray:
     """The aggregate of each state."""
     scale = occupancy / np.max(occupancy * chain.diagonal)
-    flow = chain.weights.data.astype(np.float32) * np.repeat(scale.astype(np.float32), chain.lengths)
+    flow = chain.weights.data.astype(np.float32, copy=False) * np.repeat(
+        scale.astype(np.float32), chain.lengths
+    )
     mass = np.maximum(scale * chain.diagonal, 1e-30).astype(np.float32)
     graph = _symmetrise(
         sp.csr_array((flow, chain.weights.indices, chain.weights.indptr), shape=chain.weights.shape), mass

@@ -1,6 +1,7 @@
 """Raising from compiled code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -37,19 +38,23 @@ def error_if(result: T, failed: Any, describe: Callable[..., str], *details: Any
     Under `jit` the error comes when the program runs, provided that `result` is used. Under `vmap`
     it describes the first member that failed.
     """
+    if is_traced((failed, details)):
+        return _error_if(result, failed, describe, details)
+    if failed:
+        _fail(describe, *details)
+    return result
 
-    def fail(*values: Any) -> None:
-        raise RuntimeError(describe(*jax.tree.map(np.asarray, values)))
 
-    if not is_traced((failed, details)):
-        if failed:
-            fail(*details)
-        return result
+def _fail(describe: Callable[..., str], *details: Any) -> None:
+    raise RuntimeError(describe(*jax.tree.map(np.asarray, details)))
 
-    failed, details = _first_failure(jnp.asarray(failed), lax.stop_gradient(details))
+
+@partial(jax.jit, static_argnames="describe")
+def _error_if(result: T, failed: jax.Array, describe: Callable[..., str], details: Any) -> T:
+    failed, details = _first_failure(failed, lax.stop_gradient(details))
     raised = lax.cond(
         failed,
-        lambda: jax.pure_callback(fail, jax.ShapeDtypeStruct((), bool), *details),
+        lambda: jax.pure_callback(partial(_fail, describe), jax.ShapeDtypeStruct((), bool), *details),
         lambda: jnp.zeros((), bool),
     )
     # The result depends on the callback, or the compiler would drop it.

@@ -4,7 +4,8 @@ A layout holds the positions only. The numbers travel beside it as one flat vect
 that they can be differentiated, batched and refreshed without touching the structure.
 
 Products are written as a `term(values, at_row, at_column)`, where `at_row(x)` and `at_column(x)`
-give x at each entry's row and column. One term then serves both layouts.
+give x at each entry's row and column. One term then serves both layouts. In the padded one, x
+may be a block of vectors, [size, count], if `values` has a trailing axis of 1.
 """
 
 from collections.abc import Callable
@@ -33,18 +34,20 @@ _SMALL = 2**14
 
 def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
     """`vector[indices]` without the bounds checks, which keep XLA from fusing it."""
-    numbers = lax.GatherDimensionNumbers((), (0,), (0,))
-    return lax.gather(vector, indices[..., None], numbers, (1,), mode="promise_in_bounds")
+    numbers = lax.GatherDimensionNumbers(
+        tuple(range(indices.ndim, indices.ndim + vector.ndim - 1)), (0,), (0,)
+    )
+    return lax.gather(vector, indices[..., None], numbers, (1, *vector.shape[1:]), mode="promise_in_bounds")
 
 
 def add_at(vector: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     """`vector.at[indices].add(updates)`, likewise."""
-    numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, vector.ndim)), (0,), (0,))
     return lax.scatter_add(vector, indices[:, None], updates, numbers, mode="promise_in_bounds")
 
 
 def sum_into(size: int, indices: jax.Array, updates: jax.Array) -> jax.Array:
-    return add_at(jnp.zeros(size, updates.dtype), indices, updates)
+    return add_at(jnp.zeros((size, *updates.shape[1:]), updates.dtype), indices, updates)
 
 
 @pytree
@@ -75,8 +78,8 @@ class Dense:
     def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
         return self._terms(term, values).sum(axis=0)
 
-    def to_scipy(self, values: Any) -> sp.csr_array:
-        return sp.csr_array(np.asarray(values, np.float64).reshape(self.shape))
+    def to_scipy(self, values: Any, dtype: Any = np.float64) -> sp.csr_array:
+        return sp.csr_array(np.asarray(values, dtype).reshape(self.shape))
 
     def to_jax(self, values: jax.Array) -> jax.Array:
         return values.reshape(self.shape)
@@ -114,18 +117,21 @@ class Padded:
         return term(values[self.slots.size :], lambda x: take(x, rows), lambda x: take(x, columns))
 
     def _padded(self, values: jax.Array) -> jax.Array:
-        return values[: self.slots.size].reshape(self.slots.shape)
+        return values[: self.slots.size].reshape(*self.slots.shape, *values.shape[1:])
 
     def map(self, term: Term, values: jax.Array) -> jax.Array:
         """Each entry's term, laid out as `values` is."""
-        padded = term(self._padded(values), lambda x: x[None, :], lambda x: take(x, self.slots)).ravel()
+        padded = term(self._padded(values), lambda x: x[None, :], lambda x: take(x, self.slots))
+        padded = lax.collapse(padded, 0, 2)
         return jnp.concatenate([padded, self._overflow(term, values)]) if self.overflow_rows.size else padded
 
     def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
         def add_slot(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             return total + term(slot[0], lambda x: x, lambda x: take(x, slot[1])), None
 
-        total = jnp.zeros(self.shape[0], values.dtype)
+        # An empty term gives the shape of an entry, which is not scalar for a block of vectors.
+        entry = term(values[:0], lambda x: x[:0], lambda x: x[:0]).shape[1:] if values.ndim > 1 else ()
+        total = jnp.zeros((self.shape[0], *entry), values.dtype)
         if self.slots.size:
             total, _ = lax.scan(add_slot, total, (self._padded(values), self.slots), unroll=_UNROLL)
         if self.overflow_rows.size:
@@ -135,11 +141,11 @@ class Padded:
     def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
         return sum_into(self.shape[1], self.columns(), self.map(term, values))
 
-    def to_scipy(self, values: Any) -> sp.csr_array:
+    def to_scipy(self, values: Any, dtype: Any = np.float64) -> sp.csr_array:
         """A fresh CSR array that keeps stored zeros and padding. Its rows may be unsorted."""
         values, slots = np.asarray(values), np.asarray(self.slots)
         width, num_rows = slots.shape
-        data = values[: slots.size].reshape(slots.shape).T.astype(np.float64, order="C").ravel()
+        data = values[: slots.size].reshape(slots.shape).T.astype(dtype, order="C").ravel()
         indices = slots.T.flatten()
         lengths = np.full(num_rows + 1, width, np.int32)
         lengths[0] = 0
@@ -171,7 +177,7 @@ def coordinates(rows: Any, columns: Any, shape: tuple[int, int]) -> Padded:
 def _best_width(lengths: np.ndarray) -> int:
     longest = int(lengths.max(initial=0))
     if longest * lengths.size <= _SMALL:
-        return longest
+        return longest + -longest % 4  # few widths, so small models share compiled programs
     longer = lengths.size - np.cumsum(np.bincount(lengths))
     overflow = np.cumsum(longer[::-1])[::-1]
     cost = np.arange(longest + 1) * lengths.size + _SCATTER_COST * overflow + (overflow > 0) * lengths.size
@@ -194,8 +200,9 @@ def pack(matrix: sp.csr_array, dtype: Any) -> tuple[Padded, np.ndarray]:
     starts = matrix.indptr[:-1].astype(np.intp)
     for slot in range(width):
         part = values[slot * num_rows : (slot + 1) * num_rows]
-        part[:] = matrix.data[slot:].take(starts, mode="clip")
-        matrix.indices[slot:].take(starts, mode="clip", out=slots[slot])
+        shift = min(slot, matrix.nnz - 1)
+        part[:] = matrix.data[shift:].take(starts, mode="clip")
+        matrix.indices[shift:].take(starts, mode="clip", out=slots[slot])
         short = np.flatnonzero(lengths <= slot)
         part[short] = 0
         slots[slot, short] = short % num_columns

@@ -84,3 +84,8 @@ def astype(tree: Any, dtype: Any) -> Any:
 def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     """The quotient, and 0 where the denominator is 0."""
     return jnp.where(denominator != 0, numerator / jnp.where(denominator != 0, denominator, 1), 0)
+
+
+def sup_norm(vector: jax.Array) -> jax.Array:
+    """max|vector|, and infinity if it holds NaN. XLA's maximum of a long vector skips NaN on the CPU."""
+    return jnp.where(jnp.isnan(vector), jnp.inf, abs(vector)).max()

@@ -13,6 +13,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from mgjax._core.compiling import jit_by_size
 from mgjax._core.errors import is_traced
 
 _primitive = Primitive("in_float64")
@@ -22,13 +23,13 @@ _primitive.multiple_results = True
 def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes."""
     leaves, tree = jax.tree.flatten(arguments)
-    flat = _flattened(function, tree)
     if not is_traced(leaves):
         with jax.enable_x64(True), jax.core.eval_context():
-            return flat(*leaves)
+            return _direct(function)(*arguments)
+    flat = _flattened(function, tree)
     leaves = [jax.numpy.asarray(leaf) for leaf in leaves]
     with jax.enable_x64(True):
-        structure = jax.tree.structure(_trace(flat, [jax.typeof(leaf) for leaf in leaves]).out_info)
+        structure = jax.tree.structure(flat.trace(*map(jax.typeof, leaves)).out_info)
     return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=flat))
 
 
@@ -37,13 +38,12 @@ def _flattened(function: Callable[..., Any], tree: Any) -> Any:
     return jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
 
 
+_direct = functools.cache(jit_by_size)
+
+
 @functools.lru_cache(maxsize=256)
 def _batched(function: Any, axes: tuple[int | None, ...]) -> Any:
     return jax.jit(jax.vmap(function, axes))
-
-
-def _trace(function: Any, types: Sequence[Any]) -> Any:
-    return function.trace(*types)
 
 
 @_primitive.def_impl
@@ -55,7 +55,7 @@ def _run(*leaves: jax.Array, function: Any) -> list[jax.Array]:
 @_primitive.def_abstract_eval
 def _types(*types: Any, function: Any) -> list[Any]:
     with jax.enable_x64(True):
-        return _trace(function, types).jaxpr.out_avals
+        return function.trace(*types).jaxpr.out_avals
 
 
 def _lower(context: Any, *operands: Any, function: Any) -> Any:

@@ -127,7 +127,7 @@ def read_policy(policy: Any, allowed: Any) -> Any:
         valid = whole & (legal & (policy >= 0)).all(axis=1)
         # Differentiating the division leaves advantages, not action values, in the gradient.
         # Near discount 1 those would cancel, in float32, in the caller's softmax.
-        return jnp.asarray(policy, float_dtype()) / jnp.where(valid, sums, np.nan)[:, None]
+        return jnp.where(valid[:, None], jnp.asarray(policy / sums[:, None], float_dtype()), np.nan)
     if given.ndim == 1:
         require(
             whole, lambda i: f"policy must be an action in 0..{num_actions - 1}, not {given[i]:g}{at(i)}."

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
+from mgjax._core.compiling import jit_by_size
 from mgjax._core.errors import is_traced
 from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into
 from mgjax._core.pytree import assemble, assign, pytree, replaced
@@ -146,7 +147,7 @@ def follow(mdp: MDP, policy: jax.Array) -> MRP:
     return assemble(MRP, layout=mdp.chain_layout, entry_rewards=None, **fields)
 
 
-@jax.jit
+@jit_by_size
 def _mix(mdp: MDP, policy: jax.Array) -> dict[str, jax.Array]:
     weights = policy.T.ravel()
     weighted = mdp.layout.map(lambda p, at_row, _: p * at_row(weights), mdp.probabilities)

@@ -23,7 +23,9 @@ def make_level(
 ) -> Level:
     """A level with no transfers yet."""
     layout, weights = pack(chain.weights, dtype)
-    operator = Operator(layout, weights, chain.leak.astype(dtype), chain.diagonal.astype(dtype))
+    operator = Operator(
+        layout, weights, chain.leak.astype(dtype, copy=False), chain.diagonal.astype(dtype, copy=False)
+    )
     reversal = None
     if reversible:
         places = packed_places(chain.weights, layout) - layout.size
@@ -36,12 +38,14 @@ def make_level(
 
 def with_inverse(level: Level, chain: Chain) -> Level:
     check_memory(32 * chain.size**2, f"A coarsest level of {chain.size:,} states", "Allow more levels")
-    matrix = (np.diag(chain.diagonal) - chain.weights.toarray()) / chain.diagonal[:, None]
+    weights = chain.weights.toarray().astype(np.float64)
+    diagonal = chain.leak + weights.sum(axis=1)
+    matrix = np.eye(chain.size) - weights / diagonal[:, None]
     try:
         result = np.linalg.inv(matrix)
     except np.linalg.LinAlgError:  # the leak is below rounding, or interpolators repeat a column
         result = np.linalg.pinv(matrix)
-    return replaced(level, inverse=(result / chain.diagonal).astype(level.operator.leak.dtype))
+    return replaced(level, inverse=(result / diagonal).astype(level.operator.leak.dtype))
 
 
 def _selection(columns: np.ndarray, values: np.ndarray, num_columns: int) -> Matrix:
@@ -81,7 +85,8 @@ def _default_level(step: Step, smoother: Smoother, dtype: Any, reusable: bool) -
         # With no coarser level the smoother is the solver, and damping would only slow it.
         level = make_level(chain, Jacobi(1.0), None, dtype, reusable)
         level = with_inverse(level, chain) if chain.size <= COARSEST_SIZE else level
-    return replaced(level, occupancy=(chain.occupancy / chain.occupancy.mean()).astype(dtype))
+    occupancy = chain.occupancy if step.occupancy is None else step.occupancy
+    return replaced(level, occupancy=(occupancy / occupancy.mean()).astype(dtype, copy=False))
 
 
 def _galerkin(step: Step, level: Level, coarse: Chain, coarse_level: Level) -> Galerkin:

@@ -16,10 +16,8 @@ SWEEPS = 4
 DAMPING = 0.7
 
 
-def find(target: Padded, source: Layout) -> jax.Array | None:
+def _find(target: Padded, source: Layout) -> jax.Array:
     """The place in `target` of each entry of `source`; one past the end if it has none. Needs x64."""
-    if isinstance(source, Dense):
-        return None
     rows, columns, size = source.rows(), source.columns(), target.shape[0]
 
     def compare(places: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -35,18 +33,16 @@ def find(target: Padded, source: Layout) -> jax.Array | None:
     return places
 
 
-def load(target: Padded, operator: Operator, places: jax.Array | None) -> Operator:
-    """`operator` in another layout. An entry that has no place there becomes a self-loop."""
-    if places is None:
+def load(hierarchy: Hierarchy, operator: Operator) -> Operator:
+    """`operator` in the finest level's layout. An entry that has no place there becomes a self-loop."""
+    target = hierarchy.levels[0].operator.layout
+    assert isinstance(target, Padded)
+    if isinstance(operator.layout, Dense):
         weights = take(operator.weights, target.rows() * operator.size + target.columns())
     else:
-        weights = sum_into(target.size + 1, places, operator.weights)[:-1]
-    return _operator(target, weights, operator.leak)
-
-
-def _operator(layout: Layout, weights: jax.Array, leak: jax.Array) -> Operator:
+        weights = sum_into(target.size + 1, _find(target, operator.layout), operator.weights)[:-1]
     # Dropped entries can strand states that have no leak, and a singular level would give NaN.
-    return Operator.from_weights(layout, weights, jnp.maximum(leak, 1e-20 * leak.max()))
+    return Operator.from_weights(target, weights, jnp.maximum(operator.leak, 1e-20 * operator.leak.max()))
 
 
 def refresh(hierarchy: Hierarchy, finest: Operator) -> Hierarchy:

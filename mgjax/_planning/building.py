@@ -88,5 +88,5 @@ def build_hierarchy(
 
 def disposable_hierarchy(mrp: MRP, closed: Any, dtype: Any) -> Hierarchy:
     """The default hierarchy without what transposing and refreshing it would need."""
-    levels = default_levels(host_chain(mrp, closed), MAX_LEVELS, Jacobi(), dtype, reusable=False)
+    levels = default_levels(host_chain(mrp, closed, dtype=dtype), MAX_LEVELS, Jacobi(), dtype, reusable=False)
     return Hierarchy(levels, schedule=DEFAULT_CYCLE)

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mgjax._core.compiling import jit_by_size
 from mgjax._core.convert import float_dtype
 from mgjax._core.errors import error_if, is_traced
+from mgjax._core.operators import sup_norm
 from mgjax._core.precision import in_float64
 from mgjax._core.pytree import pytree, replaced
 from mgjax._models.mdp import MDP, follow
@@ -25,11 +27,11 @@ from mgjax._planning.building import build_hierarchy
 from mgjax._planning.control_methods import Method, Progress
 from mgjax._planning.derivatives import with_derivatives
 from mgjax._planning.end_components import EndlessError
-from mgjax._planning.evaluation import check_dense_limit, check_hierarchy, make_goal, takes_dense_solve
+from mgjax._planning.evaluation import check_dense_limit, check_hierarchy, takes_dense_solve
+from mgjax._planning.goal import MARGIN, Goal, make_goal, working_tolerance
 from mgjax._planning.recurrence import closed_states
-from mgjax._planning.refinement import MARGIN, Goal
 from mgjax._planning.residual import Pair
-from mgjax._planning.solve import Answer, Problem, round_answer, working_tolerance
+from mgjax._planning.solve import Answer, Problem, round_answer
 from mgjax._planning.system import INVALID_MODEL
 from mgjax._planning.undiscounted import solve_undiscounted
 
@@ -179,10 +181,10 @@ def _tolerance(table: steps.Table, rtol: Any) -> Callable[[steps.Point], Any]:
     return lambda point: rtol * leak * point.size
 
 
-@jax.jit
+@jit_by_size
 def _conclude(value: Pair, policy: jax.Array, bound: jax.Array, rtol: jax.Array) -> tuple[Answer, jax.Array]:
     bound = jnp.where(bound >= 0, MARGIN * bound, jnp.inf)
-    answer = round_answer(value, bound, lambda vector: abs(vector).max(), rtol)
+    answer = round_answer(value, bound, sup_norm, rtol)
     return answer, policy.T.astype(jnp.int32 if policy.ndim == 1 else rtol.dtype)
 
 

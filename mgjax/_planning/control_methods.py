@@ -20,7 +20,7 @@ from mgjax._planning import control_steps as steps
 from mgjax._planning.building import build_hierarchy
 from mgjax._planning.control_steps import Point, Table
 from mgjax._planning.evaluation import takes_dense_solve
-from mgjax._planning.refinement import Goal
+from mgjax._planning.goal import Goal
 
 # About the cost of one evaluation.
 LOOK_AHEAD = 100
@@ -173,7 +173,12 @@ class Adaptive:
             self.trying = float(trial.point.excess) <= TRIAL_CONTRACTION * progress.point.excess
             if self.trying:
                 return trial
-        return self.evaluate(table, progress, tolerance, *self.newton.propose(table, progress.point))
+        guess, policy = self.newton.propose(table, progress.point)
+        if not self.newton.exact:
+            trial = advance(table, progress, guess)
+            if float(trial.point.excess) <= FORCING * progress.point.excess:  # the sweeps were enough
+                return trial
+        return self.evaluate(table, progress, tolerance, guess, policy)
 
     def evaluate(self, table: Table, progress: Progress, tolerance: Any, guess: Any, policy: Any) -> Progress:
         if progress.hierarchy is None and not takes_dense_solve(table.mdp):

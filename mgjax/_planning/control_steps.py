@@ -12,14 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from mgjax._core.batching import batch_any
+from mgjax._core.compiling import jit_by_size
 from mgjax._core.layout import take
-from mgjax._core.operators import Matrix, astype
+from mgjax._core.operators import Matrix, astype, sup_norm
 from mgjax._core.pytree import pytree
 from mgjax._models.mdp import MDP, follow
 from mgjax._models.process import Horizon
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._planning.bellman import soft_maximum, tiled
-from mgjax._planning.refinement import Goal, refine
+from mgjax._planning.goal import Goal
+from mgjax._planning.refinement import refine
 from mgjax._planning.residual import UNIT_ROUNDOFF, Pair, add_to_pair, row_residual
 from mgjax._planning.system import operator_of, weights_and_leak
 
@@ -52,7 +54,7 @@ class Point(NamedTuple):
     size: jax.Array  # max|v|
 
 
-@jax.jit
+@jit_by_size
 def tabulate(mdp: MDP, temperature: Any) -> Table:
     mdp, shape = astype(mdp, jnp.float64), mdp.reward.shape[::-1]
     weights, leak = weights_and_leak(mdp)
@@ -60,7 +62,7 @@ def tabulate(mdp: MDP, temperature: Any) -> Table:
     diagonal = (leak + mdp.layout.sum_rows(lambda weight, *_: weight, weights)).reshape(shape)
     reward, leak = mdp.reward.T, leak.reshape(shape)
     temperature = None if temperature is None else jnp.float64(temperature)
-    valid = (weights >= 0).all() & (leak >= 0).all() & jnp.isfinite(reward.max(axis=0)).all()
+    valid = (weights >= 0).all() & ((leak >= 0) & (reward < jnp.inf) & (reward > -jnp.inf).any(axis=0)).all()
     valid &= temperature is None or temperature > 0
     least = jnp.where(valid, jnp.where(reward > -jnp.inf, leak, 1).min(), jnp.nan)
     return Table(mdp, reward, weights, leak, diagonal, least, temperature)
@@ -82,7 +84,7 @@ def _backup(gains: jax.Array, temperature: jax.Array | None) -> tuple[jax.Array,
     return lax.scan(compare, start, (gains, jnp.arange(gains.shape[0], dtype=jnp.int32)), unroll=8)[0]
 
 
-@jax.jit
+@jit_by_size
 def inspect(table: Table, value: Pair, correction: jax.Array) -> Point:
     """The point at `value + correction`."""
     value, shape, temperature = add_to_pair(value, correction), table.reward.shape, table.temperature
@@ -97,8 +99,8 @@ def inspect(table: Table, value: Pair, correction: jax.Array) -> Point:
     else:
         # The soft maximum is convex, so it falls by no more than it rises; the rest is its own rounding.
         slack += 8 * shape[0] * UNIT_ROUNDOFF * (temperature + abs(residual))
-    excess = jnp.where(table.least_leak >= 0, (abs(residual) + slack).max(), jnp.nan)
-    return Point(value, gains, policy, residual, excess, slack.max(), abs(value[0]).max())
+    excess = jnp.where(table.least_leak >= 0, sup_norm(abs(residual) + slack), jnp.nan)
+    return Point(value, gains, policy, residual, excess, slack.max(), sup_norm(value[0]))
 
 
 def _gains(table: Table, advantages: jax.Array, correction: jax.Array) -> jax.Array:
@@ -129,7 +131,7 @@ def sweep(table: Table, point: Point, count: Any, tolerance: Any) -> tuple[jax.A
     return correction + change, steps
 
 
-@jax.jit
+@jit_by_size
 def look_ahead(table: Table, point: Point, count: Any) -> tuple[jax.Array, jax.Array]:
     """`count` fast sweeps, which carry news further than one greedy step. Returns δ and its policy.
 
@@ -175,7 +177,7 @@ def _policy_system(table: Table, point: Point, policy: jax.Array) -> tuple[Any, 
     return operator_of(follow(table.mdp, chances.T)), jnp.where(chances > 0, chances * gains, 0).sum(axis=0)
 
 
-@jax.jit
+@jit_by_size
 def evaluate_policy(
     table: Table, point: Point, policy: jax.Array, guess: jax.Array, hierarchy: Hierarchy | None, goal: Goal
 ) -> tuple[jax.Array, Hierarchy | None, jax.Array]:

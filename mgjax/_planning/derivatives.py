@@ -24,6 +24,7 @@ from mgjax._planning.system import operator_of
 Equation = Callable[[Any, Pair, Problem], tuple[jax.Array, MRP]]
 
 
+@jax.jit
 def apply(mrp: MRP, value: Pair, problem: Problem) -> jax.Array:
     """A·value or Aᵀ·value, differentiably."""
     operator = operator_of(mrp, problem.closed)

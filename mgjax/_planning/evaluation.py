@@ -13,12 +13,12 @@ from mgjax._core.layout import Dense
 from mgjax._core.pytree import pytree, replaced
 from mgjax._models import checks
 from mgjax._models.mrp import MRP
-from mgjax._models.process import Horizon, Process
+from mgjax._models.process import Process
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._planning.building import build_hierarchy, disposable_hierarchy, require_mrp
 from mgjax._planning.derivatives import linear_equation, with_derivatives
+from mgjax._planning.goal import Goal, make_goal
 from mgjax._planning.recurrence import closed_states, visited_states
-from mgjax._planning.refinement import Goal
 from mgjax._planning.solve import Outcome, Problem, check_converged, solve
 
 # A dense solve is the fastest way up to the first size, and the only way for a traced model with no
@@ -99,19 +99,6 @@ def read_vector(vector: Any, name: str, num_states: int) -> Any:
     if vector.shape != (num_states,):
         raise ValueError(f"{name} must have one entry per state, shape ({num_states},), not {vector.shape}.")
     return vector.astype(float_dtype())
-
-
-def make_goal(model: Process, rtol: Any, max_cycles: Any) -> Goal:
-    if not is_traced(rtol) and not rtol > 0:
-        raise ValueError(f"rtol must be positive, not {rtol}.")
-    if not is_traced(max_cycles) and not 0 <= max_cycles < 2**31:
-        raise ValueError(f"The limit on cycles or iterations must lie in [0, 2**31), not {max_cycles}.")
-    rtol = lax.stop_gradient(rtol).astype(float_dtype()) if is_traced(rtol) else float_dtype().type(rtol)
-    return Goal(
-        rtol,
-        max_cycles if is_traced(max_cycles) else np.int32(max_cycles),
-        single_precision=model.horizon == Horizon.SHORT,
-    )
 
 
 def takes_dense_solve(model: Process) -> bool:

@@ -14,7 +14,6 @@ from mgjax._core.limits import check_index_range
 from mgjax._core.operators import astype
 from mgjax._core.pytree import pytree, replaced
 from mgjax._models.mrp import MRP
-from mgjax._multigrid.cycles import count_operations
 from mgjax._multigrid.hierarchy import Hierarchy, precondition
 from mgjax._multigrid.smoothers import Smoother
 from mgjax._planning.building import require_mrp
@@ -77,9 +76,5 @@ def _iterate(mrp: MRP, closed: Any, method: Any, guess: jax.Array, num_cycles: i
     norms = jnp.append(norms, jnp.linalg.norm(mrp.reward - operator @ value))
     units = 1.0
     if isinstance(method, Hierarchy):
-        sides = sum(
-            2 * jnp.count_nonzero(side.values) for side in (method.before, method.after) if side is not None
-        )
-        operations = float(count_operations(method.schedule, method.levels)) + sides
-        units = operations / (2.0 * jnp.count_nonzero(mrp.probabilities) + mrp.num_states)
+        units = float(method.cycle_operations) / (2.0 * jnp.count_nonzero(mrp.probabilities) + mrp.num_states)
     return History(value, norms, units * jnp.arange(num_cycles + 1, dtype=norms.dtype))

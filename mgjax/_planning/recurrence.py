@@ -57,7 +57,7 @@ def distances(graph: sp.csr_array, sources: np.ndarray) -> np.ndarray:
 def _edges(mrp: MRP) -> tuple[jax.Array, jax.Array, jax.Array]:
     weights, leak = weights_and_leak(mrp)
     sources = mrp.layout.rows()
-    return sources, jnp.where(weights > 0, mrp.layout.columns(), sources), leak > 0
+    return sources, jnp.where(weights > 0, mrp.layout.columns(), sources), leak != 0
 
 
 def _largest_reachable(sources: jax.Array, targets: jax.Array, labels: jax.Array, needed: Any) -> jax.Array:

@@ -8,32 +8,22 @@ With u = 1, Au is the leak. Where that is zero or tiny, u comes from a rough sol
 Everything here runs with x64 enabled.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax._core.batching import batch_any
-from mgjax._core.limits import check_memory
-from mgjax._core.operators import Matrix, Operator, astype, ratio
-from mgjax._core.pytree import pytree, replaced, static
+from mgjax._core.operators import Operator, ratio, sup_norm
+from mgjax._core.pytree import pytree
 from mgjax._models.process import Horizon
-from mgjax._multigrid.hierarchy import Hierarchy, precondition, transpose
-from mgjax._multigrid.krylov import minimise_residual
-from mgjax._multigrid.refresh import find, load, refresh
-from mgjax._planning.residual import Pair, add_to_pair, residual, transposed_residual
+from mgjax._multigrid.hierarchy import Hierarchy
+from mgjax._planning.corrections import Effort, by_factorisation, by_multigrid, widened
+from mgjax._planning.goal import MARGIN, Goal
+from mgjax._planning.residual import Pair, add_to_pair, power_of_two_above, residual, transposed_residual
 
-RESTART = 10
 DIRECT_STEPS = 20
-# Refreshes of a hierarchy that follows the model: at the start, and after each slow restart.
-FIRST_REFRESHES, LATER_REFRESHES = 2, 4
-# A restart is slow, or has stalled, if it leaves these shares of the residual.
-SLOW, STALLED = 0.03, 0.3
-# Covers the rounding in evaluating the bound itself.
-MARGIN = 1 + 1e-6
 
 
 @pytree
@@ -42,22 +32,6 @@ class Sensitivity:
 
     forward: jax.Array
     backward: jax.Array
-
-
-@pytree
-class Goal:
-    """Stop when the bound is under rtol·‖value‖ + atol, or when the cycles or stalls run out."""
-
-    rtol: Any
-    max_cycles: Any
-    atol: Any = 0.0
-    max_stalls: Any = 2**30
-    refreshes: Any = FIRST_REFRESHES
-    transposed: bool = static(default=False)
-    single_precision: bool = static(default=False)
-
-    def norm(self, vector: jax.Array) -> jax.Array:
-        return abs(vector).sum() if self.transposed else abs(vector).max()
 
 
 class Refined(NamedTuple):
@@ -71,14 +45,8 @@ class Refined(NamedTuple):
 class _State(NamedTuple):
     value: Pair
     bound: jax.Array
-    cycles: jax.Array
-    stalls: jax.Array
-    refreshes: jax.Array
-    hierarchy: Hierarchy | None
+    effort: Effort
     active: jax.Array
-
-
-Correct = Callable[[_State, jax.Array, jax.Array], tuple[jax.Array, _State]]
 
 
 def refine(
@@ -90,150 +58,53 @@ def refine(
     goal: Goal,
 ) -> Refined:
     """Solve Av = rhs or Aᵀv = rhs. Without a hierarchy the corrections come from a dense LU."""
-    scale = abs(rhs).max()
+    scale = sup_norm(rhs)
     usable = jnp.isfinite(scale) & is_valid(operator) & jnp.isfinite(weight).all()
-    scale = jnp.ldexp(1.0, jnp.clip(jnp.frexp(scale)[1], -1000, 1000))
+    scale = power_of_two_above(scale)
     rhs = rhs / scale
-
     if hierarchy is None:
-        correct, max_cycles = _direct(operator, goal), DIRECT_STEPS
+        correct, max_cycles = by_factorisation(operator, goal), DIRECT_STEPS
     else:
-        hierarchy = _ready(hierarchy, goal)
-        correct, max_cycles = _multigrid(operator, weight, hierarchy, goal), goal.max_cycles
+        hierarchy = widened(hierarchy, goal)
+        correct, max_cycles = by_multigrid(operator, weight, hierarchy, goal), goal.max_cycles
 
     def step(state: _State) -> _State:
-        measure = transposed_residual if goal.transposed else residual
-        remainder, rounding = measure(operator, rhs, state.value)
+        value, effort = state.value, state.effort
+        remainder, rounding = (transposed_residual if goal.transposed else residual)(operator, rhs, value)
         bound = MARGIN * goal.norm(weight * (abs(remainder) + rounding))
-        size = goal.norm(state.value[0])
-        wanted = goal.rtol * size + goal.atol / scale
-        at_floor = bound <= 1.2 * goal.norm(weight * rounding)
-        active = (
-            usable
-            & (bound > wanted)
-            & ~at_floor
-            & (state.cycles < max_cycles)
-            & (state.stalls < goal.max_stalls)
-        )
-        state = state._replace(bound=bound, active=active)
-        reduction = ratio(0.8 * jnp.maximum(wanted, goal.rtol * goal.norm(rhs) / 2), bound)
+        wanted = goal.rtol * goal.norm(value[0]) + goal.atol / scale
+        improvable = (bound > wanted) & (bound > 1.2 * goal.norm(weight * rounding))
+        active = usable & improvable & (effort.cycles < max_cycles) & (effort.stalls < goal.max_stalls)
 
-        def improve() -> _State:
-            correction, improved = correct(state, remainder, reduction)
-            correction = jnp.where(active & jnp.isfinite(goal.norm(correction)), correction, 0)
-            return improved._replace(value=add_to_pair(state.value, correction))
+        def improve() -> tuple[Pair, Effort]:
+            # The scaled answer's norm is at least 1/4, however small the iterate still is.
+            reduction = ratio(0.8 * jnp.maximum(wanted, goal.rtol / 4), bound)
+            correction, spent = correct(
+                effort, remainder, reduction, jnp.where(active, max_cycles - effort.cycles, 0)
+            )
+            return add_to_pair(
+                value, jnp.where(active & jnp.isfinite(goal.norm(correction)), correction, 0)
+            ), spent
 
-        return lax.cond(batch_any(active), improve, lambda: state)
+        improved, spent = lax.cond(batch_any(active), improve, lambda: (value, effort))
+        return _State(improved, bound, spent, active)
 
-    zero = jnp.int32(0)
-    following = hierarchy if hierarchy is not None and hierarchy.follows else None
-    start = _State(
-        (guess / scale, jnp.zeros_like(guess)),
-        jnp.float64(jnp.inf),
-        zero,
-        zero,
-        jnp.int32(goal.refreshes),
-        following,
-        jnp.bool_(True),
-    )
-    end = lax.while_loop(lambda state: batch_any(state.active), step, start)
-    bound = jnp.where(usable & (end.bound >= 0), end.bound * scale, jnp.inf)
-    value = end.value[0] * scale, end.value[1] * scale
+    zero, following = jnp.int32(0), hierarchy if hierarchy is not None and hierarchy.follows else None
+    effort = Effort(zero, zero, jnp.int32(goal.refreshes), following)
+    start = _State((guess / scale, jnp.zeros_like(guess)), jnp.float64(jnp.inf), effort, jnp.bool_(True))
+    value, bound, effort, _ = lax.while_loop(lambda state: batch_any(state.active), step, start)
     return Refined(
-        value,
-        bound,
-        zero if hierarchy is None else end.cycles,
-        end.stalls >= goal.max_stalls,
-        end.hierarchy or hierarchy,
+        (value[0] * scale, value[1] * scale),
+        jnp.where(usable & (bound >= 0), bound * scale, jnp.inf),
+        zero if hierarchy is None else effort.cycles,
+        effort.stalls >= goal.max_stalls,
+        effort.hierarchy or hierarchy,
     )
 
 
 def is_valid(operator: Operator) -> jax.Array:
     """Whether the signs that the bound rests on hold. NaN fails too."""
     return (operator.weights >= 0).all() & (operator.leak >= 0).all()
-
-
-def _direct(operator: Operator, goal: Goal) -> Correct:
-    diagonal = operator.diagonal
-    check_memory(24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy")
-    factors = lu_factor(operator.to_dense() / diagonal[:, None])
-
-    def correct(state: _State, remainder: jax.Array, _: jax.Array) -> tuple[jax.Array, _State]:
-        if goal.transposed:
-            correction = lu_solve(factors, remainder, trans=1) / diagonal
-        else:
-            correction = lu_solve(factors, remainder / diagonal)
-        return correction, state._replace(cycles=state.cycles + 1)
-
-    return correct
-
-
-def _ready(hierarchy: Hierarchy, goal: Goal) -> Hierarchy:
-    """The hierarchy in float64, unless it was made for this one solve."""
-    last = hierarchy.levels[-1]
-    if last.reversal is None:
-        return hierarchy
-    rounded = last.inverse is not None and last.inverse.dtype == jnp.float32
-    hierarchy = astype(hierarchy, jnp.float64)
-    if rounded and not hierarchy.follows and not goal.single_precision:
-        coarsest = hierarchy.levels[-1].operator
-        exact = Operator.from_weights(coarsest.layout, coarsest.weights, coarsest.leak).to_dense()
-        last = replaced(hierarchy.levels[-1], inverse=jnp.linalg.inv(exact))
-        hierarchy = replaced(hierarchy, levels=(*hierarchy.levels[:-1], last))
-    return hierarchy
-
-
-def _multigrid(operator: Operator, weight: jax.Array, given: Hierarchy, goal: Goal) -> Correct:
-    disposable = given.levels[0].reversal is None
-    single = goal.single_precision and not goal.transposed and given.before is None and given.after is None
-    dtype = jnp.float32 if single else jnp.float64
-    # Elimination alone is exact, and needs no Krylov space.
-    size = (
-        1
-        if disposable
-        and given.levels[-1].inverse is not None
-        and all(level.eliminates for level in given.levels[:-1])
-        else RESTART
-    )
-    # Scaled so, the residual that the Krylov method minimises is the one that the bound measures.
-    row_scale = (weight / weight.max()).astype(dtype)
-    model = given.levels[0].operator if disposable else astype(operator, dtype)
-    if given.follows:
-        layout = given.levels[0].operator.layout
-        finest = load(layout, operator, find(layout, operator.layout))  # type: ignore[arg-type]
-
-    def apply(vector: jax.Array) -> jax.Array:
-        if goal.transposed:
-            return row_scale * (model.diagonal * vector - Matrix(model.layout, model.weights).T @ vector)
-        return row_scale * (model @ vector)
-
-    def correct(state: _State, remainder: jax.Array, reduction: jax.Array) -> tuple[jax.Array, _State]:
-        hierarchy = given
-        if state.hierarchy is not None:
-            hierarchy = lax.fori_loop(
-                0, state.refreshes, lambda _, old: refresh(old, finest), state.hierarchy
-            )
-            state = state._replace(hierarchy=hierarchy)
-        hierarchy = astype(transpose(hierarchy) if goal.transposed else hierarchy, dtype)
-        scale = goal.norm(row_scale * remainder)
-        start = ratio(row_scale * remainder, scale).astype(dtype)
-        enough = jnp.maximum(reduction, 10 * jnp.finfo(dtype).eps).astype(dtype)
-        correction, count, left = minimise_residual(
-            apply,
-            lambda vector: precondition(hierarchy, vector / row_scale),
-            start,
-            lambda vector: goal.norm(vector) <= enough,
-            jnp.where(state.active, goal.max_cycles - state.cycles, 0),
-            size,
-        )
-        kept = jnp.where(count == size, jnp.sqrt(ratio(left @ left, start @ start)), 0 * left.sum())
-        return scale * correction, state._replace(
-            cycles=state.cycles + count,
-            stalls=state.stalls + ~(kept <= STALLED),
-            refreshes=jnp.where(batch_any(~(kept <= SLOW)), LATER_REFRESHES, 0).astype(jnp.int32),
-        )
-
-    return correct
 
 
 def measure_sensitivity(

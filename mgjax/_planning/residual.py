@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from mgjax._core.layout import Dense, Layout, Term
 from mgjax._core.operators import Operator
@@ -21,6 +22,12 @@ UNIT_ROUNDOFF = 2.0**-53
 ROUNDINGS = 13
 # Longer rows are summed exactly, or their length would multiply the bound.
 SHORT_ROW = 32
+
+
+def power_of_two_above(number: jax.Array) -> jax.Array:
+    """At most twice `number`, within 2^-960 and 2^1000."""
+    bits = lax.bitcast_convert_type(jnp.clip(number, 2.0**-960, 2.0**1000), jnp.int64)
+    return lax.bitcast_convert_type((bits >> 52) + 1 << 52, jnp.float64)
 
 
 def add_to_pair(pair: Pair, step: jax.Array) -> Pair:
@@ -49,7 +56,7 @@ def _split_sum(
     Each term is split into a multiple of a power of two, which add up exactly in any order, and a
     remainder of at most half of it.
     """
-    grid = jnp.ldexp(1.0, jnp.maximum(jnp.frexp(magnitude)[1] - 51, -1000))
+    grid = power_of_two_above(magnitude) * 2.0**-51
 
     def whole(*arguments: Any) -> jax.Array:
         return jnp.rint(term(*arguments) / grid) * grid
@@ -104,6 +111,6 @@ def transposed_residual(operator: Operator, rhs: jax.Array, value: Pair) -> tupl
         lambda part: layout.sum_columns(part, flows), lambda flow, *_: flow, throughput.sum()
     )
     # Each remainder is at most grid / 2 and joins two sums, neither longer than the whole layout.
-    remainders = float(layout.size) ** 2 * grid / rhs.size
+    remainders = float(layout.size) ** 2 * jnp.minimum(grid, throughput.sum()) / rhs.size
     rounding = ROUNDINGS * (abs(rhs) + 2 * throughput) + remainders
     return rhs - operator.leak * visits - (outflow - inflow), UNIT_ROUNDOFF * rounding

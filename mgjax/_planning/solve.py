@@ -1,18 +1,21 @@
 """One certified linear solve: float64 inside, the caller's precision outside."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.errors import error_if, is_traced
-from mgjax._core.operators import astype
+from mgjax._core.errors import error_if
+from mgjax._core.operators import astype, sup_norm
 from mgjax._core.precision import in_float64
 from mgjax._core.pytree import pytree, replaced
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.hierarchy import Hierarchy
-from mgjax._planning.refinement import MARGIN, Goal, Sensitivity, is_valid, measure_sensitivity, refine
+from mgjax._planning.goal import MARGIN, Goal, working_tolerance
+from mgjax._planning.refinement import Sensitivity, is_valid, measure_sensitivity, refine
 from mgjax._planning.residual import Pair
 from mgjax._planning.system import INVALID_MODEL, operator_of
 
@@ -54,21 +57,13 @@ def solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None) -> Outcome:
     return in_float64(_solve, problem, rhs, guess)
 
 
-def working_tolerance(rtol: Any) -> Any:
-    """What is left of `rtol` once rounding the answer to its dtype is paid for."""
-    eps = float(jnp.finfo(rtol.dtype).eps)
-    return (jnp if is_traced(rtol) else np).maximum(
-        rtol.astype(np.float64) / MARGIN**5 - 0.51 * eps, 0.01 * eps
-    )
-
-
 def round_answer(value: Pair, bound: jax.Array, norm: Any, rtol: jax.Array) -> Answer:
     """The value in the dtype of `rtol`, with a bound that counts that rounding and is itself rounded up."""
     dtype, limits, size = rtol.dtype, jnp.finfo(rtol.dtype), norm(value[0])
     underflow = norm(jnp.where((value[0] != 0) & (abs(value[0]) < limits.tiny), float(limits.tiny), 0))
     bound = MARGIN * (bound + 0.5 * float(limits.eps) * size + underflow)
-    bound = jnp.where(bound > 0, jnp.maximum(bound, 2 * float(limits.tiny)), bound)
-    bound = jnp.where(abs(value[0]).max() <= float(limits.max), bound, jnp.inf)
+    bound = jnp.where(bound + size > 0, jnp.maximum(bound, 2 * float(limits.tiny)), bound)
+    bound = jnp.where(sup_norm(value[0]) <= float(limits.max), bound, jnp.inf)
     converged = (bound * MARGIN <= rtol * size) & (bound <= float(limits.max))
     # A cast down and back may be optimised away; this may not.
     rounded = jax.lax.reduce_precision(value[0], limits.nexp, limits.nmant)
@@ -106,17 +101,22 @@ def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None) -> Outcome
 
 def check_converged(result: Any, outcome: Outcome, goal: Goal, job: str) -> Any:
     """`result`, or an error that says why the solve failed and what to do."""
+    details = outcome.valid, outcome.answer.relative_bound, outcome.num_cycles, goal.rtol, goal.max_cycles
+    return error_if(result, outcome.answer.failed, _describer(job, outcome.answer.value.dtype), *details)
 
-    def describe(valid: Any, bound: Any, relative: Any, cycles: Any, rtol: Any, max_cycles: Any) -> str:
+
+@functools.cache
+def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
+    def describe(valid: Any, relative: Any, cycles: Any, rtol: Any, max_cycles: Any) -> str:
         if not valid:
             return f"{job} failed. {INVALID_MODEL}"
         if cycles >= max_cycles:
             remedy = "Raise max_cycles, or build a default hierarchy for this model."
-        elif bound.dtype == np.float32 and rtol < np.finfo(np.float32).eps:
+        elif dtype == np.float32 and rtol < np.finfo(dtype).eps:
             remedy = "float32 cannot hold the answer so precisely: raise rtol, or enable jax_enable_x64."
         else:
             remedy = (
-                f"The answer is out of the range of {bound.dtype}, or episodes are so long that float64 cannot "
+                f"The answer is out of the range of {dtype}, or episodes are so long that float64 cannot "
                 "prove it. Rescale the reward, lower the discount, or raise rtol."
             )
         return (
@@ -124,5 +124,4 @@ def check_converged(result: Any, outcome: Outcome, goal: Goal, job: str) -> Any:
             f"rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned with its bound."
         )
 
-    details = outcome.valid, outcome.answer.error_bound, outcome.answer.relative_bound, outcome.num_cycles
-    return error_if(result, outcome.answer.failed, describe, *details, goal.rtol, goal.max_cycles)
+    return describe

@@ -46,20 +46,23 @@ def host_discount_and_leak(model: Process) -> tuple[np.ndarray, np.ndarray]:
     return rounded + rounding, ((1 - rounded - rounding) + (rounded + rounding) * termination.T).ravel()
 
 
-def host_chain(mrp: MRP, closed: np.ndarray | None = None, keep_zeros: bool = False) -> Chain:
-    """`operator_of` in SciPy and float64."""
+def host_chain(
+    mrp: MRP, closed: np.ndarray | None = None, keep_zeros: bool = False, dtype: Any = np.float64
+) -> Chain:
+    """`operator_of` in SciPy."""
     discount, leak = host_discount_and_leak(mrp)
-    weights = mrp.layout.to_scipy(mrp.probabilities)
+    weights = mrp.layout.to_scipy(mrp.probabilities, dtype)
     if isinstance(mrp.layout, Padded) and not mrp.layout.slots.size:
         weights.sum_duplicates()
     if not (np.min(leak) >= 0 and np.min(weights.data, initial=0) >= 0):
         raise ValueError(INVALID_MODEL)
     if closed is not None:
         discount, leak = np.where(closed, 0, discount), np.where(closed, 1, leak)
+    discount = discount.astype(dtype)
     weights.data *= np.repeat(discount, np.diff(weights.indptr)) if discount.ndim else discount
     if keep_zeros:
         np.maximum(weights.data, PLACEHOLDER, out=weights.data)
-    return Chain(without_diagonal(weights), leak, np.ones(leak.size))
+    return Chain(without_diagonal(weights), leak.astype(dtype), np.ones(leak.size, dtype))
 
 
 INVALID_MODEL = (

@@ -142,12 +142,14 @@ def _bracket(
             point=progress.point._replace(policy=progress.point.policy if proved else proper.policy)
         ), proved
 
-    bonus = FIRST_BONUS * rtol * (scale or np.abs(graph.reward[graph.reward > -np.inf]).max())
+    bonus = FIRST_BONUS * rtol * scale
     best = Bracket(progress.point.value, np.asarray(policy), np.inf, 0)
     for attempt in range(ATTEMPTS):
         least = CLEARANCE * float(progress.point.floor)
         bonus = max(bonus, least)
-        progress, proved = solve_with(graph, -bonus, progress, policy, NEARBY if attempt else max_iterations)
+        progress, proved = solve_with(
+            graph, -bonus, progress, policy, NEARBY if attempt or temperature else max_iterations
+        )
         lower, policy = progress.point, progress.point.policy
         if best.bound == np.inf:
             best = Bracket(lower.value, np.asarray(policy), np.inf, 0)

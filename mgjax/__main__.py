@@ -1,0 +1,93 @@
+"""A short demonstration: a certified value on the mountain car, and TD beside multigrid TD."""
+
+import argparse
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+import mgjax as mg
+from mgjax import problems, td
+
+SIDE, NUM_SEEDS, NUM_STEPS, RECORD_EVERY = 100, 64, 200_000, 2000
+
+
+def evaluate_car() -> np.ndarray:
+    car = problems.mountain_car(SIDE)
+    # Push the way the car is moving. Velocity is the second axis.
+    chain = car.under((np.arange(SIDE**2) % SIDE >= SIDE // 2).astype(int))
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        solution = jax.block_until_ready(mg.evaluate(chain))
+        seconds.append(time.perf_counter() - start)
+    value = np.asarray(solution.value).reshape(SIDE, SIDE)
+    print(f"Mountain car, {SIDE**2:,} states, pushing the way it moves")
+    print(f"  value at rest in the valley  {value[SIDE // 4, SIDE // 2]:.6f}")
+    print(f"  proved error bound           {solution.error_bound:.1e}, after {solution.num_cycles} cycles")
+    print(
+        f"  time                         {seconds[1]:.3f} s, and {seconds[0] - seconds[1]:.1f} s to compile once"
+    )
+    return value
+
+
+def learn_walk() -> dict[str, np.ndarray]:
+    walk = problems.random_walk(256)
+    truth, features = np.asarray(mg.evaluate(walk).value), td.tabular(256)
+    learners = {
+        "TD(0), step 0.1": td.TD(features, step_size=0.1),
+        "S-MGTD, untuned": td.SimultaneousMultigridTD(features, td.build_interpolators(walk)),
+    }
+    print(f"\nRandom walk, 256 states, {NUM_SEEDS} seeds: RMS error as a share of the initial one")
+    shown = np.array([10, 25, 50, 100])
+    print("  transitions    " + "".join(f"{count:>10,}" for count in shown * RECORD_EVERY))
+    curves = {}
+    for name, learner in learners.items():
+        _, history = td.run(
+            jax.random.key(0),
+            learner,
+            td.simulator(walk),
+            NUM_STEPS,
+            num_seeds=NUM_SEEDS,
+            record_every=RECORD_EVERY,
+        )
+        curves[name] = np.linalg.norm(np.asarray(history) - truth, axis=-1).mean(axis=0) / np.linalg.norm(
+            truth
+        )
+        print(f"  {name}" + "".join(f"{error:10.1%}" for error in curves[name][shown - 1]))
+    return curves
+
+
+def draw(pyplot: Any, value: np.ndarray, curves: dict[str, np.ndarray], path: str) -> None:
+    figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
+    figure.colorbar(left.imshow(value.T, origin="lower", extent=(-1, 1, -4, 4), aspect="auto"), label="value")
+    left.set(title="Mountain car: pushing the way it moves", xlabel="position", ylabel="velocity")
+    for name, curve in curves.items():
+        right.semilogy(RECORD_EVERY * np.arange(1, curve.size + 1) / 1000, curve, label=name)
+    right.set(
+        title=f"Random walk: mean of {NUM_SEEDS} seeds",
+        xlabel="thousand transitions",
+        ylabel="relative RMS error",
+    )
+    right.legend()
+    figure.savefig(path, dpi=90)
+    print(f"\nSaved {path}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m mgjax", description=__doc__)
+    parser.add_argument("--plot", metavar="FILE", help="save a picture; needs matplotlib")
+    path = parser.parse_args().plot
+    if path:
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            parser.error("--plot needs matplotlib: pip install matplotlib")
+    value, curves = evaluate_car(), learn_walk()
+    if path:
+        draw(pyplot, value, curves, path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Rough solves of the residual equation, by a dense LU or by multigrid. Nothing proved rests on them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import lu_factor, lu_solve
+
+from mgjax._core.batching import batch_any
+from mgjax._core.limits import check_memory
+from mgjax._core.operators import Matrix, Operator, astype, ratio
+from mgjax._core.pytree import replaced
+from mgjax._multigrid.hierarchy import Hierarchy, precondition_each, transpose
+from mgjax._multigrid.krylov import minimise_residual
+from mgjax._multigrid.refresh import load, refresh
+from mgjax._planning.goal import Goal
+
+RESTART = 10
+# A restart is slow, or has stalled, if it leaves these shares of the residual.
+SLOW, STALLED = 0.03, 0.3
+REFRESHES_WHEN_SLOW = 4
+
+
+class Effort(NamedTuple):
+    """What one correction hands to the next."""
+
+    cycles: jax.Array
+    stalls: jax.Array
+    refreshes: jax.Array
+    hierarchy: Hierarchy | None  # if it follows the model
+
+
+# (effort, residual, the factor by which to reduce it, the cycles allowed) -> correction, effort.
+Correct = Callable[[Effort, jax.Array, jax.Array, jax.Array], tuple[jax.Array, Effort]]
+
+
+def by_factorisation(operator: Operator, goal: Goal) -> Correct:
+    check_memory(24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy")
+    diagonal = operator.diagonal
+    factors = lu_factor(operator.to_dense() / diagonal[:, None])
+
+    def correct(effort: Effort, residual: jax.Array, *_: jax.Array) -> tuple[jax.Array, Effort]:
+        if goal.transposed:
+            correction = lu_solve(factors, residual, trans=1) / diagonal
+        else:
+            correction = lu_solve(factors, residual / diagonal)
+        return correction, effort._replace(cycles=effort.cycles + 1)
+
+    return correct
+
+
+def widened(hierarchy: Hierarchy, goal: Goal) -> Hierarchy:
+    """The hierarchy in float64, unless it was made for this one solve."""
+    if hierarchy.disposable:
+        return hierarchy
+    stored, wide = hierarchy.levels[-1].inverse, astype(hierarchy, jnp.float64)
+    if stored is None or stored.dtype == jnp.float64 or hierarchy.follows or goal.single_precision:
+        return wide
+    # At a long horizon the rounding of an inverse is larger than all but its slowest mode.
+    coarsest = wide.levels[-1].operator
+    inverse = jnp.linalg.inv(
+        Operator.from_weights(coarsest.layout, coarsest.weights, coarsest.leak).to_dense()
+    )
+    return replaced(wide, levels=(*wide.levels[:-1], replaced(wide.levels[-1], inverse=inverse)))
+
+
+def by_multigrid(operator: Operator, weight: jax.Array, given: Hierarchy, goal: Goal) -> Correct:
+    """One restart of the Krylov method a call, with a cycle as its preconditioner."""
+    single = goal.single_precision and not goal.transposed and given.before is None and given.after is None
+    dtype = jnp.float32 if single else jnp.float64
+    exact = given.levels[-1].inverse is not None and all(level.eliminates for level in given.levels[:-1])
+    size = 1 if exact and given.disposable else RESTART
+    # Scaled so, the residual that the Krylov method minimises is the one that the bound measures.
+    row_scale = (weight / weight.max()).astype(dtype)
+    model = given.levels[0].operator if given.disposable else astype(operator, dtype)
+    finest = load(given, operator) if given.follows else operator
+
+    def apply(vector: jax.Array) -> jax.Array:
+        if goal.transposed:
+            return row_scale * (model.diagonal * vector - Matrix(model.layout, model.weights).T @ vector)
+        return row_scale * (model @ vector)
+
+    def correct(
+        effort: Effort, residual: jax.Array, reduction: jax.Array, allowed: jax.Array
+    ) -> tuple[jax.Array, Effort]:
+        following = effort.hierarchy
+        if following is not None:
+            following = lax.fori_loop(0, effort.refreshes, lambda _, old: refresh(old, finest), following)
+        hierarchy = following or given
+        hierarchy = astype(transpose(hierarchy) if goal.transposed else hierarchy, dtype)
+        scale = goal.norm(row_scale * residual)
+        start = ratio(row_scale * residual, scale).astype(dtype)
+        enough = jnp.maximum(reduction, 10 * jnp.finfo(dtype).eps).astype(dtype)
+        correction, count, left = minimise_residual(
+            apply,
+            lambda vector: precondition_each(hierarchy, vector / row_scale),
+            start,
+            lambda vector: goal.norm(vector) <= enough,
+            allowed,
+            size,
+        )
+        kept = jnp.where(count == size, jnp.sqrt(ratio(left @ left, start @ start)), 0)
+        refreshes = jnp.int32(REFRESHES_WHEN_SLOW) * batch_any(~(kept <= SLOW))
+        return scale * correction, Effort(
+            effort.cycles + count, effort.stalls + ~(kept <= STALLED), refreshes, following
+        )
+
+    return correct

@@ -143,7 +143,7 @@ def cases() -> Iterator[Case]:
     yield Case(
         "RLS-TD, 32 features", recursive, peers.recursive_lstd(32, world.discount, 0.1), world, 400_000
     )
-    yield Case("LSPE, 32 features", td.LSPE(features), peers.lspe(32, world.discount, 1), world, 200_000)
+    yield Case("LSPE, 32 features", td.LSPE(features, 1.0), peers.lspe(32, world.discount, 1), world, 200_000)
 
 
 def clock(job: Callable, repeats: int) -> tuple[float, float]:

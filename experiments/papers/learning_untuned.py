@@ -59,6 +59,13 @@ class Contest:
         job = self.key, learner, self.simulator, self.num_steps, num_seeds or self.num_seeds, self.every
         return np.nan_to_num(td.run(*job, record=self.error, throw=False)[1] / self.initial, nan=np.inf)
 
+    def averaged_errors(self, learner: td.Learner) -> np.ndarray:
+        """The errors of the mean of the records so far, each weighted by its time."""
+        job = self.key, learner, self.simulator, self.num_steps, self.num_seeds, self.every
+        times = np.arange(1, NUM_RECORDS + 1)[:, None]
+        means = np.cumsum(times * td.run(*job)[1], axis=1) / np.cumsum(times, axis=0)
+        return np.asarray(self.error(means)) / self.initial
+
     def tuned(self, num_seeds: int) -> tuple[str, np.ndarray]:
         """TD(λ) with replacing traces, at the grid's best setting on the first few seeds."""
 
@@ -113,8 +120,9 @@ def compare(name: str, quick: bool) -> tuple[list[str], dict[str, np.ndarray]]:
     }
     if drifts:
         curves["S-MGTD(1), untuned"] = contest.errors(untuned(trace_decay=1.0))
+        curves["S-MGTD, records averaged"] = contest.averaged_errors(untuned())
     counts = [contest.samples_needed(errors) for errors in curves.values()]
-    return [name, counts[0], "".join(counts[3:]), f"{counts[1]} ({setting})", counts[2]], curves
+    return [name, counts[0], *(counts[3:] or ["", ""]), f"{counts[1]} ({setting})", counts[2]], curves
 
 
 def summarise(results: list, output: Path) -> str:
@@ -135,7 +143,8 @@ def summarise(results: list, output: Path) -> str:
     header = [
         "thousands of samples",
         "S-MGTD, untuned",
-        "the same with λ = 1",
+        "with λ = 1",
+        "with records averaged",
         "TD(λ), tuned",
         "estimated model",
     ]

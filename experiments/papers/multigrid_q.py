@@ -13,7 +13,6 @@ from experiments.common import markdown_table, save
 from mgjax import problems, td
 
 MAGNITUDE = 0.15  # of the initial error. The paper gives none; this one was chosen to fit its results.
-RECORD_EVERY = 10
 STEP_SIZES, DECAYS = (0.3, 0.45, 0.6, 0.8, 1.0), (0.0, 0.25, 0.5, 0.75)
 
 
@@ -37,7 +36,7 @@ def total_error(optimal, table):
     return abs(table - optimal).sum()
 
 
-def errors(levels, error, num_steps, num_seeds, rescale, setting, seed=0):
+def errors(levels, error, num_steps, num_seeds, rescale, setting, seed=0, every=1):
     """Σ|Q - Q*|, [seeds, records]. A setting is the step size, λ, and the coarse phases' lengths."""
     with jax.ensure_compile_time_eval():
         optimal = optimal_table(levels[0][0])
@@ -47,9 +46,7 @@ def errors(levels, error, num_steps, num_seeds, rescale, setting, seed=0):
         "record": jax.tree_util.Partial(total_error, optimal.ravel()),
         "throw": False,
     }
-    return td.run(
-        jax.random.key(seed), learner, learner.simulator, num_steps, num_seeds, RECORD_EVERY, **options
-    )[1]
+    return td.run(jax.random.key(seed), learner, learner.simulator, num_steps, num_seeds, every, **options)[1]
 
 
 def finest(levels):
@@ -67,14 +64,16 @@ def tuned(levels, error, num_steps, num_seeds, rescale, lengths):
         [(*first, *second) for first, second in product(product(STEP_SIZES, DECAYS), sorted(phases))]
     )
     curves = partial(errors, levels, error, num_steps)
-    areas = jax.jit(jax.vmap(lambda setting: curves(min(33, num_seeds), rescale, setting).sum()))(settings)
+    areas = jax.jit(jax.vmap(lambda setting: curves(min(33, num_seeds), rescale, setting, every=10).sum()))(
+        settings
+    )
     best = settings[jnp.nanargmin(areas)]
     return np.asarray(curves(num_seeds, rescale, best, seed=1).mean(axis=0))
 
 
 def plot(axis, curve, **style):
     curve = np.asarray(curve).T
-    axis.plot(RECORD_EVERY * np.arange(1, len(curve) + 1), curve, **style)
+    axis.plot(np.arange(1, len(curve) + 1), curve, **style)
     axis.set(xlabel="updates", ylabel="Σ|Q - Q*|")
 
 

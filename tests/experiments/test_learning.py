@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("matplotlib").use("Agg")
-
 from experiments.examples import step_size_sweep
 from experiments.papers import learning, multigrid_q
 from mgjax import problems, td
@@ -26,7 +24,7 @@ def test_mountain_car_matches_monte_carlo_returns(tmp_path):
 def test_the_thesiss_steps_to_halve_the_bias():
     walk = learning.Walk(quick=False)
     simultaneous = td.SimultaneousMultigridTD(walk.features, walk.interpolators, 0.1 / 6)
-    for learner, thousands, num_seeds in (td.TD(walk.features, 0.1), 654, 20), (simultaneous, 62, 100):
+    for learner, thousands, num_seeds in (td.TD(walk.features, 0.1), 654, 16), (simultaneous, 62, 64):
         reached = learning.time_to_halve(*walk.bias(learner, 1250 * thousands, num_seeds=num_seeds))
         assert float(reached) == pytest.approx(thousands, rel=0.03)
 

@@ -15,11 +15,11 @@ from mgjax import problems, td
 
 def curves(devices):
     """Five seeds, which divide evenly among none of the devices, in two runs."""
-    learner = td.SimultaneousMultigridTD(td.tabular(16), td.grid_interpolators(16, 3), 0.02)
+    learner = td.TD(td.tabular(16), 0.1)
     job = jax.random.key(0), learner, td.simulator(problems.random_walk(16)), 200, 5, 100, devices
     state, first = td.run(*job)
     assert devices is None or first.sharding.device_set == set(devices)
-    if devices is not None and len(devices) == 8:  # Continuing costs a compilation, and two devices cover it.
+    if devices is not None and len(devices) != 2:  # Continuing costs a compilation, and two devices cover it.
         return np.asarray(first)
     return np.concatenate([first, td.run(*job, state=state)[1]], axis=1)
 
@@ -48,6 +48,7 @@ def test_curves_do_not_depend_on_devices_or_processes(tmp_path):
 
 if __name__ == "__main__":
     folder, *address = sys.argv[1:]
+    jax.config.update("jax_disable_most_optimizations", True)
     if address:
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
         local = f"127.0.0.1:{address[0]}"

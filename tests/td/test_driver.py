@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mgjax as mg
 from mgjax import problems, td
-from mgjax.td._loops import advance
+from mgjax.td._loops import advance, spread
 
 SIZE = 16
 
@@ -54,7 +54,7 @@ def test_continuing_threads_summaries_and_a_progress_bar_change_nothing(key, wal
     assert "100%" in capsys.readouterr().err
 
 
-def test_jit_vmap_and_grad_of_a_run(key, walk, x64):
+def test_jit_vmap_and_grad_of_a_run(key, x64):
     walk = td.simulator(problems.random_walk(SIZE))
 
     def loss(step_size, key):
@@ -145,7 +145,7 @@ def hot_loop(learner, simulator):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's form")
 @pytest.mark.parametrize("name", ["td", "given", "adaptive", "level_based"])
-def test_the_hot_loop_is_native_and_only_updates_weights_in_place(name):
+def test_the_hot_loop_is_native_and_only_updates_weights_in_place(optimised, name):
     """So a step with λ = 0 costs O(active features), however many features there are."""
     size = 5003
     features, levels = td.tabular(size), td.grid_interpolators(size, 4)
@@ -172,7 +172,7 @@ def test_a_new_learner_or_key_of_the_same_shapes_does_not_compile(key, walk):
 
 
 def test_the_parallel_form_agrees_with_the_native_one(key, walk, parallel_form):
-    jobs = [(multigrid(), walk), (td.MultigridQ(*problems.corridor_levels(), trace_decay=0.5), None)]
+    jobs = [(multigrid(), walk), (td.MultigridQ(*problems.corridor_levels(), 0.5, trace_decay=0.5), None)]
 
     def histories():
         return [
@@ -185,6 +185,12 @@ def test_the_parallel_form_agrees_with_the_native_one(key, walk, parallel_form):
         assert_allclose(first, second, rtol=1e-4, atol=1e-5)
 
 
+def test_threads_stay_away_from_batched_lapack_calls(key, walk):
+    """Two programs that each wait for XLA's thread pool would never finish."""
+    arguments = key, td.LSTD(td.tabular(SIZE)), walk, None, None
+    assert spread._share_among_threads(arguments, advance.Plan(10**6, 10**6), 64).shape == (1, 64)
+
+
 def test_a_run_lowers_for_cuda_with_no_loop_over_seeds_and_no_host_call(key, walk):
     def run(key):
         return td.run(key, multigrid(), walk, 200, 37, 100, throw=False)[1]
@@ -192,9 +198,10 @@ def test_a_run_lowers_for_cuda_with_no_loop_over_seeds_and_no_host_call(key, wal
     text = jax.export.export(jax.jit(run), platforms=["cuda"])(key).mlir_module()
     assert "callback" not in text
     assert "xla_cpu_small_call" not in text
-    assert re.search(r"stablehlo.scatter", text)
-    assert not re.search(r"stablehlo.constant dense<37> : tensor<i\d+>\s.*\s.*compare\s+LT", text)
-    assert "tensor<2x30xf32>" not in "".join(line for line in text.splitlines() if "while(" in line)
+    # A loop over seeds would carry one seed's weights; here every loop carries all 37.
+    loops = "".join(line for line in text.splitlines() if "stablehlo.while" in line)
+    assert "tensor<37x2x30xf32>" in loops
+    assert "tensor<2x30xf32>" not in loops
 
 
 def test_a_large_step_takes_the_parallel_form(key):

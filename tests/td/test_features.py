@@ -12,13 +12,25 @@ import mgjax as mg
 from mgjax import problems, td
 
 
+def to_numpy(matrix):
+    return sp.coo_array((matrix.data, np.asarray(matrix.indices).T), shape=matrix.shape).toarray()
+
+
 def repeated(matrix):
     entries = sp.coo_array(matrix)
     return sp.coo_array((np.tile(entries.data / 2, 2), np.tile(entries.coords, 2)), shape=matrix.shape)
 
 
 @pytest.mark.parametrize(
-    "form", [np.ndarray.tolist, jnp.asarray, sp.lil_matrix, repeated, BCOO.fromdense, BCSR.fromdense]
+    "form",
+    [
+        np.ndarray.tolist,
+        jnp.asarray,
+        sp.lil_matrix,
+        repeated,
+        lambda m: BCOO.from_scipy_sparse(sp.coo_matrix(m)),
+        lambda m: BCSR.from_scipy_sparse(sp.csr_matrix(m)),
+    ],
 )
 def test_any_matrix_format_gives_the_same_learner(case, form):
     expected = td.SimultaneousMultigridTD(case.phi, case.interpolators)
@@ -53,7 +65,7 @@ def test_tile_coding():
 
 def test_coarse_levels_of_a_tile_coding_represent_planes():
     features = td.tile_coding([0, 0], [1, 1], 8, 8)
-    first, *others = (matrix.todense() for matrix in td.grid_interpolators(features))
+    first, *others = (to_numpy(matrix) for matrix in td.grid_interpolators(features))
     assert [matrix.shape[1] for matrix in (first, *others)] == [25, 9, 4, 1]
     points = np.random.default_rng(0).uniform(0.1, 0.9, (50, 2))
     x, y = np.divmod(np.arange(25), 5)
@@ -68,14 +80,14 @@ def test_features_are_differentiable_in_a_traced_matrix():
 def test_grid_interpolators():
     pairs = td.grid_interpolators(256, max_levels=6, aggregation=True)
     assert [matrix.shape[1] for matrix in pairs] == [128, 64, 32, 16, 8]
-    assert_array_equal(pairs[0].todense(), np.kron(np.eye(128), [[1], [1]]))
+    assert_array_equal(to_numpy(pairs[0]), np.kron(np.eye(128), [[1], [1]]))
     linear = np.array([[1, 0, 0], [0.5, 0.5, 0], [0, 1, 0], [0, 0, 1]])
-    assert_array_equal(td.grid_interpolators((4, 3))[0].todense(), np.kron(linear, linear[:3, :2]))
+    assert_array_equal(to_numpy(td.grid_interpolators((4, 3))[0]), np.kron(linear, linear[:3, :2]))
 
 
 def sizes_if_constants_are_kept(interpolators):
     for matrix in interpolators:
-        assert_allclose(matrix.todense().sum(axis=1), 1, rtol=1e-5)
+        assert_allclose(to_numpy(matrix).sum(axis=1), 1, rtol=1e-5)
     return [matrix.shape[1] for matrix in interpolators]
 
 
@@ -95,7 +107,7 @@ def test_separate_pockets_are_never_mixed():
     labels = sp.csgraph.connected_components(mrp.to_scipy(), directed=False)[1]
     reach = np.eye(144)
     for matrix in td.build_interpolators(mrp):
-        reach = reach @ matrix.todense()
+        reach = reach @ to_numpy(matrix)
         assert all(len(set(labels[column != 0])) == 1 for column in reach.T)
     assert reach.shape[1] <= 3
 

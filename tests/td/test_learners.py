@@ -131,7 +131,7 @@ def test_proposition_1(key, directed, coarsest):
     assert_allclose(history[:, -1].mean(axis=0), expected, atol=0.06)
 
 
-def test_theorem_3_on_a_directed_chain_with_traces(key, directed):
+def test_theorem_3_on_a_directed_chain_with_traces(key, optimised, directed):
     mrp, phi, a, b = directed
     expected = np.linalg.solve(a, b)
     assert_allclose(td.fixed_point(mrp, phi, 0.6), expected, rtol=1e-4)
@@ -188,19 +188,19 @@ def test_contract(case, name):
         lambda: td.LSPE(td.tabular(2)),
     ],
 )
-def test_float32_does_not_stall_near_discount_1(key, learner):
+def test_float32_does_not_stall_near_discount_1(key, optimised, learner):
     """A rounded discount would give 9998.34, and an uncompensated sum stops up to 2% short."""
     simulator = td.simulator(mg.MRP([[0, 1], [1, 0]], [1, 1], 0.9999))
-    _, history = td.run(key, learner(), simulator, 6_000_000 if hasattr(learner(), "step_size") else 500_000)
+    _, history = td.run(key, learner(), simulator, 6_000_000)
     assert history.dtype == np.float32
     assert_allclose(history[-1], 10_000, rtol=3e-5)
 
 
-def test_the_adaptive_rule_in_float32_near_discount_1(key):
-    """With one feature the rule is a running mean, in which the initial weight has the mass 0.1."""
+def test_the_adaptive_rule_in_float32_near_discount_1(key, optimised):
+    """With one feature the step is 1 until D reaches 0.9, and from then on the rule is a running mean."""
     learner = td.SimultaneousMultigridTD(td.tabular(1), [])
     _, history = td.run(key, learner, td.simulator(mg.MRP([[1]], [1], 0.9999)), 3_000_000)
-    assert_allclose(history[-1], 10_000 * 300 / 300.1, rtol=1e-6)
+    assert_allclose(history[-1], 10_000 * (1 - np.exp(-0.9) / 300.1), rtol=1e-6)
 
 
 def test_lstd_in_float32_with_dependent_features_and_a_long_horizon(key):

@@ -54,7 +54,7 @@ def test_matches_a_plain_loop(x64, rescale):
 def test_the_grid_world_converges_and_beats_one_level(key):
     models, interpolators = problems.grid_world_levels(9, 3)
     optimal, errors = optimal_table(models[0]).ravel(), []
-    for learner in td.MultigridQ(models, interpolators, 1.0), td.MultigridQ(models[0], step_size=1.0):
+    for learner in td.MultigridQ(models, interpolators, 1.0), td.MultigridQ(models[0], [], 1.0):
         errors.append(
             td.rms_error(td.run(key, learner, learner.simulator, 40_000, 8, 1000)[1], optimal).mean(axis=0)
         )
@@ -67,7 +67,7 @@ def test_boltzmann_exploration_and_forbidden_actions(key):
     mdp = mg.MDP(np.zeros((1, 3, 1)), [[0, 1, -np.inf]], 0.9, substochastic=True)
 
     def visits(temperature):
-        learner = td.MultigridQ(mdp, temperature=temperature)
+        learner = td.MultigridQ(mdp, [], 0.5, temperature=temperature)
         simulator, state = learner.simulator, learner.init([0, 1, -np.inf])
         drawn = simulator.draw(key, jnp.arange(20_000))
         actions = jax.vmap(lambda drawn: simulator.step(simulator.init(key), drawn, state)[1].observation[1])(
@@ -85,7 +85,7 @@ def test_a_legal_loop_beside_a_forbidden_action_and_a_sweep(key):
     mdp = mg.MDP([[[1], [0]]], [[-1, 0]], 0.9, allowed=[[True, False]])
 
     def table(step_size):
-        learner = td.MultigridQ(mdp, step_size=step_size)
+        learner = td.MultigridQ(mdp, [], step_size)
         return td.run(key, learner, learner.simulator, 1000)[1][-1]
 
     assert_allclose(jax.jit(jax.vmap(table))(jnp.array([0.5, 1])), [[-10, -np.inf]] * 2, rtol=1e-6)
@@ -94,6 +94,6 @@ def test_a_legal_loop_beside_a_forbidden_action_and_a_sweep(key):
 def test_models_must_fit_the_interpolators():
     models, interpolators = problems.corridor_levels()
     with pytest.raises(ValueError, match="the interpolators need"):
-        td.MultigridQ(models[:2], interpolators)
+        td.MultigridQ(models[:2], interpolators, 0.5)
     with pytest.raises(ValueError, match="2 coarse levels"):
-        td.MultigridQ(models, interpolators, phase_steps=[1, 2, 3])
+        td.MultigridQ(models, interpolators, 0.5, phase_steps=[1, 2, 3])

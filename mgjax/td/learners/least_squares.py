@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._core.convert import float_dtype
-from mgjax._core.limits import check_index_range, check_memory
+from mgjax._core.limits import check_memory
 from mgjax._core.pytree import assign, pytree
 from mgjax.td._arguments import read_scalar, read_step_size, step_size_at
 from mgjax.td._refinement import solve_refined
@@ -29,7 +29,6 @@ class _LeastSquares(Learner):
         job = f"{type(self).__name__} on {features.num_features:,} features"
         remedy = "Use it on a coarse level, or for tabular features evaluate td.estimate_mrp(transitions)"
         check_memory(3.0 * num_matrices * float_dtype().itemsize * features.num_features**2, job, remedy)
-        check_index_range(features.num_features**2, job)
         regularization = read_scalar(regularization, "regularization", 1e-30)
         assign(
             self, features=features, trace_decay=read_trace_decay(trace_decay), regularization=regularization
@@ -127,7 +126,7 @@ class LSPE(_LeastSquares):
 
     Args:
         features: `Features`, or a matrix [states, features].
-        step_size: α: a scalar or a schedule.
+        step_size: α: a scalar or a schedule. On a periodic chain, 1 is at the edge of stability.
         trace_decay: λ.
         regularization: δ.
     """
@@ -135,7 +134,7 @@ class LSPE(_LeastSquares):
     step_size: Any
 
     def __init__(
-        self, features: Any, step_size: Any = 1.0, trace_decay: Any = 0.0, regularization: Any = 1.0
+        self, features: Any, step_size: Any = 0.5, trace_decay: Any = 0.0, regularization: Any = 1.0
     ) -> None:
         self._read(features, trace_decay, regularization, num_matrices=2)
         assign(self, step_size=read_step_size(step_size))

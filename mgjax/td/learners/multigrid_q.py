@@ -1,7 +1,7 @@
 """Multigrid Q-learning."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,11 @@ from mgjax.td.simulators.choices import discounts
 from mgjax.td.transition import Transition
 
 _VISITS = 3  # the default length of a coarse phase, for each of its states and actions
+
+
+class _Phase(NamedTuple):
+    level: jax.Array
+    end: jax.Array  # the step at which the next finer level takes over
 
 
 def _fine_states(interpolators: Sequence[sp.csr_array], num_states: int) -> list[np.ndarray]:
@@ -72,7 +77,7 @@ class MultigridQ(Learner):
     A transition's observation is the pair (state, action), and its next observation the next state.
 
     Args:
-        models: MDPs with the same actions, finest first. With only one, this is plain Q(λ).
+        models: MDPs with the same actions, finest first. One, with no interpolators, is plain Q(λ).
         interpolators: matrices [fine states, coarse states], finest first.
         step_size: α: a scalar or a schedule.
         trace_decay: λ, for accumulating traces.
@@ -93,8 +98,8 @@ class MultigridQ(Learner):
     def __init__(
         self,
         models: Sequence[MDP],
-        interpolators: Sequence[Any] = (),
-        step_size: Any = 0.5,
+        interpolators: Sequence[Any],
+        step_size: Any,
         trace_decay: Any = 0.0,
         phase_steps: Any = None,
         temperature: Any = 1.0,
@@ -132,24 +137,24 @@ class MultigridQ(Learner):
 
     def _table(self, state: State) -> jax.Array:
         return self._scale_gaps(
-            state.weights.total.reshape(self.simulator.allowed.shape[1:]), state.memory[0], -1
+            state.weights.total.reshape(self.simulator.allowed.shape[1:]), state.memory.level, -1
         )
 
     def _enter(self, state: State, table: jax.Array, level: jax.Array) -> State:
         weights = Sum.of(self._scale_gaps(table, level, 1).ravel())
         trace = state.trace and replaced(state.trace, decay=jnp.zeros_like(state.trace.decay))
-        return State(weights, trace, state.step, (level, state.step + row(self.phase_steps, level)))
+        return State(weights, trace, state.step, _Phase(level, state.step + row(self.phase_steps, level)))
 
     def _refine_if_due(self, state: State) -> State:
         def refine(state: State) -> State:
-            indices, entries = (row(table, state.memory[0]) for table in self.transfers)
+            indices, entries = (row(table, state.memory.level) for table in self.transfers)
             table = (rows(self._table(state), indices) * entries[..., None]).sum(axis=1)
-            return self._enter(state, table, state.memory[0] - 1)
+            return self._enter(state, table, state.memory.level - 1)
 
         if len(self.phase_steps) == 1:
             return state
         return lax.while_loop(
-            lambda state: (state.memory[0] > 0) & (state.step >= state.memory[1]), refine, state
+            lambda state: (state.memory.level > 0) & (state.step >= state.memory.end), refine, state
         )
 
     def init(self, weights: Any = None) -> State:

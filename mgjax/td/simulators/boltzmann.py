@@ -68,7 +68,7 @@ class BoltzmannSimulator(Simulator):
         values = jax.lax.dynamic_slice(
             learner_state.weights.parts, (jnp.zeros_like(first), first), (1, self.num_actions)
         )[0]
-        index = learner_state.memory[0] * self.allowed.shape[1] + state
+        index = learner_state.memory.level * self.allowed.shape[1] + state
         return jnp.where(row(self.allowed.reshape(-1, self.num_actions), index), values, -np.inf)
 
     def init(self, key: jax.Array) -> Any:
@@ -80,7 +80,7 @@ class BoltzmannSimulator(Simulator):
     def step(self, state: Any, drawn: Any, learner_state: Any) -> tuple[Any, Transition]:
         if learner_state is None:
             raise TypeError("This simulator acts on a Q-learner's table, so it works in td.run only.")
-        level = learner_state.memory[0]
+        level = learner_state.memory.level
         here = jnp.where(state[1] == level, state[0], self.start.outcome(self.start.choose(level, drawn[0])))
 
         values = self.action_values(learner_state, here)

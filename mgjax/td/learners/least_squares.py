@@ -3,7 +3,7 @@
 All three sample A = Σ z·(φ(s) - γφ(s'))ᵀ and b = Σ z·r, and keep matrices [features, features].
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,13 +41,19 @@ class _LeastSquares(Learner):
         return state.weights.total
 
 
-def _difference(here: Vector, after: Vector, transition: Transition) -> Vector:
-    """φ(s) - γφ(s'), without rounding 1 - γ."""
-    return here + after * -1 + after * transition.complement
+class _Matrix(NamedTuple):
+    """Aᵀ in two parts. In one sum, the first would round the second away."""
 
+    differences: Sum  # Σ (φ(s) - φ(s'))·zᵀ
+    leaks: Sum  # Σ (1 - γ)·φ(s')·zᵀ
 
-def _times(matrix: jax.Array, vector: Vector) -> jax.Array:
-    return (vector.pick(matrix, axis=1) * vector.values).sum(axis=1)
+    @staticmethod
+    def like(square: jax.Array) -> "_Matrix":
+        return _Matrix(*[Sum.of(jnp.zeros_like(square))] * 2)
+
+    def add(self, here: Vector, after: Vector, direction: Vector, transition: Transition) -> "_Matrix":
+        differences = self.differences.add_outer(here + after * -1, direction)
+        return _Matrix(differences, self.leaks.add_outer(after * transition.complement, direction))
 
 
 @pytree
@@ -66,22 +72,15 @@ class LSTD(_LeastSquares):
         self._read(features, trace_decay, regularization, num_matrices=8)
 
     def init(self, weights: Any = None) -> State:
-        # Aᵀ is kept as Σ(φ - φ')zᵀ and Σ(1 - γ)φ'zᵀ. In one sum, the first would round the second away.
-        matrix = Sum.of(jnp.zeros_like(self._identity()))
-        return State.initial(
-            self.regularization * self._read_weights(weights), self.trace_decay, (matrix, matrix)
-        )
+        right = self.regularization * self._read_weights(weights)  # The state's weights hold b + δθ₀.
+        return State.initial(right, self.trace_decay, _Matrix.like(self._identity()))
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        differences, leaks = state.memory
-        differences = differences.add_outer(here + after * -1, direction)
-        leaks = leaks.add_outer(after * transition.complement, direction)
-        return State(
-            state.weights.add(direction * transition.reward), trace, state.step + 1, (differences, leaks)
-        )
+        matrix = state.memory.add(here, after, direction, transition)
+        return State(state.weights.add(direction * transition.reward), trace, state.step + 1, matrix)
 
     def estimate(self, state: State) -> jax.Array:
         terms = [part.T for matrix in state.memory for part in matrix.parts]
@@ -111,8 +110,8 @@ class RecursiveLSTD(_LeastSquares):
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        difference, inverse = _difference(here, after, transition), state.memory
-        gain = _times(inverse, direction)
+        difference, inverse = here + after * -1 + after * transition.complement, state.memory
+        gain = (direction.pick(inverse, axis=1) * direction.values).sum(axis=1)
         gain /= 1 + difference.dot(gain)
         weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
         return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
@@ -136,12 +135,12 @@ class LSPE(_LeastSquares):
     def __init__(
         self, features: Any, step_size: Any = 0.5, trace_decay: Any = 0.0, regularization: Any = 1.0
     ) -> None:
-        self._read(features, trace_decay, regularization, num_matrices=2)
+        self._read(features, trace_decay, regularization, num_matrices=5)
         assign(self, step_size=read_step_size(step_size))
 
     def init(self, weights: Any = None) -> State:
         weights, identity = self._read_weights(weights), self._identity()
-        memory = identity / self.regularization, jnp.zeros_like(identity), jnp.zeros_like(weights)
+        memory = identity / self.regularization, _Matrix.like(identity), jnp.zeros_like(weights)
         return State.initial(weights, self.trace_decay, memory)
 
     @jax.jit
@@ -149,11 +148,11 @@ class LSPE(_LeastSquares):
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
         # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
-        inverse, transposed, residual = state.memory
+        inverse, matrix, residual = state.memory
         residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
-        transposed += _difference(here, after, transition).to_dense()[:, None] * direction.to_dense()
+        matrix = matrix.add(here, after, direction, transition)
         gain = here.dot(inverse)
         inverse -= gain[:, None] * (gain / (1 + here.dot(gain)))
         change = dense(step_size_at(self.step_size, state.step) * dense(residual).dot(inverse))
-        memory = inverse, transposed, residual - change.dot(transposed)
+        memory = inverse, matrix, residual - sum(change.dot(part.parts[0]) for part in matrix)
         return State(state.weights.add(change), trace, state.step + 1, memory)

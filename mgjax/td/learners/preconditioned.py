@@ -10,14 +10,14 @@ from mgjax._core.limits import check_memory
 from mgjax._core.pytree import assign, pytree
 from mgjax.td._arguments import put, read_step_size, step_size_at
 from mgjax.td._levels import to_finest
-from mgjax.td._vectors import dense
+from mgjax.td._vectors import Vector, dense
 from mgjax.td.features import as_features
-from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
-from mgjax.td.transition import Transition
+from mgjax.td.learners.base import read_trace_decay
+from mgjax.td.learners.temporal_difference import TD
 
 
 @pytree
-class PreconditionedTD(Learner):
+class PreconditionedTD(TD):
     """Algorithm 5.3 of Ziv (2004): TD(λ) whose step size is a matrix.
 
         θ ← θ + Λ·z·d,    Λ = Σ_l α_l·I_l·I_lᵀ
@@ -27,8 +27,6 @@ class PreconditionedTD(Learner):
     """
 
     blocks: jax.Array  # [features, levels, features]: I_l·I_lᵀ, summed over levels if they share a step size
-    step_size: Any
-    trace_decay: jax.Array | None
 
     def __init__(
         self, features: Any, interpolators: Sequence[Any], step_size: Any, trace_decay: Any = 0.0
@@ -41,19 +39,8 @@ class PreconditionedTD(Learner):
         blocks = [(matrix @ matrix.T).toarray() for matrix in matrices]
         shared = not jax.eval_shape(step_size_at, step_size, jnp.zeros((), jnp.int32)).shape
         assign(self, features=features, blocks=put([sum(blocks)] if shared else blocks).swapaxes(0, 1))
-        assign(self, step_size=step_size, trace_decay=read_trace_decay(trace_decay))
+        assign(self, step_size=step_size, trace_decay=read_trace_decay(trace_decay), replacing=False)
 
-    def init(self, weights: Any = None) -> State:
-        return State.initial(self._read_weights(weights), self.trace_decay)
-
-    @jax.jit
-    def update(self, state: State, transition: Transition) -> State:
-        here, after = self.features.pair(transition)
-        error = state.temporal_difference(here, after, transition)
-        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+    def _change(self, direction: Vector, amount: jax.Array) -> Vector:
         by_level = direction.dot(self.blocks.reshape(direction.size, -1)).reshape(-1, direction.size)
-        change = dense(step_size_at(self.step_size, state.step).reshape(-1) * error).dot(by_level)
-        return State(state.weights.add(dense(change)), trace, state.step + 1)
-
-    def estimate(self, state: State) -> jax.Array:
-        return state.weights.total
+        return dense(dense(amount.reshape(-1)).dot(by_level))

@@ -6,6 +6,7 @@ import jax
 
 from mgjax._core.pytree import assign, pytree, static
 from mgjax.td._arguments import read_step_size, step_size_at
+from mgjax.td._vectors import Vector
 from mgjax.td.features import as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
 from mgjax.td.transition import Transition
@@ -44,8 +45,11 @@ class TD(Learner):
         here, after = self.features.pair(transition)
         error = state.temporal_difference(here, after, transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition, self.replacing)
-        change = direction * (step_size_at(self.step_size, state.step) * error)
+        change = self._change(direction, step_size_at(self.step_size, state.step) * error)
         return State(state.weights.add(change), trace, state.step + 1)
+
+    def _change(self, direction: Vector, amount: jax.Array) -> Vector:
+        return direction * amount
 
     def estimate(self, state: State) -> jax.Array:
         return state.weights.total

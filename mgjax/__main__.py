@@ -27,7 +27,7 @@ def evaluate_car() -> np.ndarray:
     print(f"  value at rest in the valley  {value[SIDE // 4, SIDE // 2]:.6f}")
     print(f"  proved error bound           {solution.error_bound:.1e}, after {solution.num_cycles} cycles")
     print(
-        f"  time                         {seconds[1]:.3f} s, and {seconds[0] - seconds[1]:.1f} s to compile once"
+        f"  time                         {seconds[1]:.3f} s, after {seconds[0] - seconds[1]:.1f} s compiling"
     )
     return value
 

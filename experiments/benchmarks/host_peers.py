@@ -11,7 +11,7 @@ from scipy.sparse.linalg import bicgstab, splu
 
 from experiments.benchmarks.timing import RTOL
 
-EVALUATORS = ("splu", "BiCGStab", "PyAMG pairwise", "PyAMG Ruge-Stüben", "PyAMG AIR")
+EVALUATORS = ("splu", "PyAMG pairwise", "PyAMG Ruge-Stüben", "PyAMG AIR", "BiCGStab")
 OPTIMISERS = ("quantecon MPI", "quantecon PI", "mdpsolver MPI")
 
 
@@ -25,7 +25,7 @@ def is_accurate(matrix: Any, reward: np.ndarray, discount: float, value: np.ndar
 
 
 def evaluate(peer: str, transition: sp.csr_array, reward: np.ndarray, discount: float) -> Iterator[Any]:
-    """Twice: the seconds for set-up and solve, and the value. Checking for accuracy is not timed."""
+    """The seconds for set-up and solve, and the value; twice if quick. Checking accuracy is not timed."""
     import pyamg
 
     warnings.simplefilter("ignore")
@@ -59,7 +59,10 @@ def evaluate(peer: str, transition: sp.csr_array, reward: np.ndarray, discount: 
                 cycle = builders[peer](matrix).aspreconditioner() if peer in builders else None
                 bicgstab(matrix, reward, rtol=0, M=cycle, callback=check)
         except _Accurate as done:
-            yield time.perf_counter() - start - checking[0], done.args[0]
+            seconds = time.perf_counter() - start - checking[0]
+            yield seconds, done.args[0]
+            if seconds > 1.5:
+                return
         except (ValueError, np.linalg.LinAlgError):  # a hierarchy that holds NaN
             return
         else:

@@ -2,15 +2,19 @@
 
 import math
 import resource
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import mgjax as mg
 from experiments.benchmarks import host_peers, models
-from experiments.benchmarks.timing import RTOL, Row, in_process, once, warm
+from experiments.benchmarks.timing import RTOL, Row, in_process, once
+
+MODELS = models.CHAINS | models.OTHER_CHAINS | models.DECISION_PROCESSES
 
 
 def check_agreement(name: str, ours: Any, theirs: np.ndarray) -> bool:
@@ -22,111 +26,92 @@ def check_agreement(name: str, ours: Any, theirs: np.ndarray) -> bool:
 
 
 def race(
-    job: Callable[..., Any],
-    peers: Sequence[str],
-    arguments: Sequence[Any],
-    value: Any,
-    limit: float,
-    finish: str = "",
-) -> dict[str, float]:
-    """The time of each peer that gets the same value. All but `finish` are stopped once they have lost."""
-    times: dict[str, float] = {}
+    job: Callable[..., Any], peers: Sequence[str], arguments: Sequence[Any], value: Any, limit: float
+) -> tuple[str, float]:
+    """The fastest peer that gets the same value, and its time. Each is stopped once it has lost."""
+    best = f"none within {limit:.3g} s", limit
     for peer in peers:
-        allowed = limit if peer == finish else min(limit, 1.5 * min(times.values(), default=limit) + 0.1)
-        runs = in_process(job, peer, *arguments, limit=allowed)
+        runs = in_process(job, peer, *arguments, limit=1.3 * best[1] + 0.1)
         if runs and check_agreement(peer, value, runs[0][1]):
-            times[peer] = min(seconds for seconds, _ in runs)
-    return times
+            best = min(best, (peer, min(seconds for seconds, _ in runs)), key=lambda entry: entry[1])
+    return best
 
 
-def fastest(times: dict[str, float], limit: float) -> tuple[str, float]:
-    return min(times.items(), key=lambda item: item[1], default=(f"none within {limit:.0f} s", limit))
+class Timing(NamedTuple):
+    first: float
+    warm: float
+    setup: float
+    memory: float  # the process's peak, in GiB
+    result: Any
 
 
-def _first_call(device: str, solver: str, name: str, size: int) -> Iterator[Any]:
-    """In a new process: the time of the first call and of the second, and the peak memory."""
+def _time(solver: str, make: Callable[[int], Any], size: int, repeats: int) -> Timing:
+    kind = mg.MRP if solver == "evaluate" else mg.MDP
+    model = jax.block_until_ready(kind(*models.arrays(make, size), substochastic=True))
+    first, result = once(lambda: getattr(mg, solver)(model))
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    seconds = min(once(lambda: getattr(mg, solver)(model))[0] for _ in range(repeats))
+    # With no cycles allowed, the same call does only its set-up and one check of the residual.
+    setup = once(lambda: mg.evaluate(model, max_cycles=0, throw=False))[0] if solver == "evaluate" else 0
+    return Timing(first, seconds, setup, memory, jax.device_get(result))
+
+
+def _time_anew(device: str, solver: str, name: str, size: int) -> Iterator[Any]:
     jax.config.update("jax_default_device", jax.devices(device)[0])
-    model = jax.block_until_ready((models.CHAINS | models.DECISION_PROCESSES)[name](size))
     yield
-    for _ in range(2):
-        seconds = once(lambda: getattr(mg, solver)(model))[0]
-        yield seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    yield _time(solver, MODELS[name], size, 2 if size <= 10**6 and solver == "evaluate" else 1)
 
 
-def first_call(solver: str, name: str, size: int) -> tuple[float, float, float]:
-    """Seconds with and without compilation, and GiB."""
-    device = jax.numpy.zeros(()).device.platform
-    (first, memory), (second, _) = in_process(_first_call, device, solver, name, size, fresh=True)
-    return first, second, memory
+def measure(solver: str, name: str, size: int, fresh: bool) -> Timing:
+    """`fresh` times it in a new process."""
+    if fresh:
+        return in_process(_time_anew, jax.numpy.zeros(()).device.platform, solver, name, size, fresh=True)[0]
+    return _time(solver, MODELS[name], size, 3)
 
 
 def evaluation(
-    chains: dict[str, Any], size: int, job: str, fresh: bool = False, pairwise: bool = False
+    names: Iterable[str], size: int, job: str, fresh: bool = False, pairwise: bool = False
 ) -> Iterator[Row]:
-    limit = max(3, size / 20_000)
-    for name, make in chains.items():
-        arrays = models.arrays(make, size)
-        mrp = mg.MRP(*arrays, substochastic=True)
-        seconds, compiling, solution = warm(lambda mrp=mrp: mg.evaluate(mrp), repeats=3)
-        # With no cycles allowed, the same call does only its set-up and one check of the residual.
-        setup = min(once(lambda mrp=mrp: mg.evaluate(mrp, max_cycles=0, throw=False))[0] for _ in range(2))
-        order = sorted(host_peers.EVALUATORS, key=lambda peer: peer != "PyAMG pairwise")
-        times = race(host_peers.evaluate, order, arrays, solution.value, limit, "PyAMG pairwise")
-        note = f"{solution.num_cycles} cycles"
-        yield Row(f"{job}, {size:,} states", name, *fastest(times, limit), seconds, setup, compiling, note)
-        if pairwise:
-            yield Row(
-                f"{job}, {size:,} states, against pairwise",
-                name,
-                "PyAMG pairwise",
-                times.get("PyAMG pairwise", limit),
-                seconds,
-                setup,
-                compiling,
-                note,
-            )
-        if fresh:
-            first, second, _ = first_call("evaluate", name, size)
-            yield Row(
-                f"{job}, {size:,} states, new process",
-                name,
-                *fastest(times, limit),
-                first,
-                0,
-                first - second,
-                "compilation included",
-            )
-
-
-def control(names: Sequence[str], size: int, fresh: bool = False) -> Iterator[Row]:
-    limit = max(5, size / 3000)
+    job = f"{job}, {size:,} states"
     for name in names:
-        arrays = models.arrays(models.DECISION_PROCESSES[name], size)
-        mdp = mg.MDP(*arrays, substochastic=True)
-        seconds, compiling, best = warm(lambda mdp=mdp: mg.policy_iteration(mdp), repeats=1 if fresh else 3)
-        job, note = f"policy_iteration, {size:,} states", f"{best.num_iterations} iterations"
+        ours, arrays = measure("evaluate", name, size, fresh), models.arrays(MODELS[name], size)
+        # A peer is stopped at eight times our time, which can only understate our lead.
+        peer = race(
+            host_peers.evaluate, host_peers.EVALUATORS, arrays, ours.result.value, max(8 * ours.warm, 0.5)
+        )
+        times = ours.warm, ours.setup, ours.first - ours.warm, f"{ours.result.num_cycles} cycles"
+        yield Row(job, name, *peer, *times)
+        if pairwise:
+            other = race(host_peers.evaluate, ["PyAMG pairwise"], arrays, ours.result.value, 12)
+            yield Row(f"{job}, against pairwise", name, *other, *times)
         if fresh:
-            seconds, second, _ = first_call("policy_iteration", name, size)
-            job, compiling, note = f"{job}, new process", seconds - second, f"{note}, compilation included"
-        tolerance = RTOL * float(abs(best.value).max())
-        times = race(host_peers.optimise, host_peers.OPTIMISERS, (*arrays, tolerance), best.value, limit)
-        yield Row(job, name, *fastest(times, limit), seconds, 0, compiling, note)
+            yield Row(f"{job}, new process", name, *peer, ours.first, 0, times[2], "compilation included")
+
+
+def control(names: Iterable[str], size: int, fresh: bool = False) -> Iterator[Row]:
+    for name in names:
+        ours = measure("policy_iteration", name, size, fresh)
+        job, note = f"policy_iteration, {size:,} states", f"{ours.result.num_iterations} iterations"
+        seconds = ours.first if fresh else ours.warm
+        if fresh:
+            job, note = f"{job}, new process", f"{note}, compilation included"
+        arguments = *models.arrays(MODELS[name], size), RTOL * float(abs(ours.result.value).max())
+        peer = race(
+            host_peers.optimise,
+            host_peers.OPTIMISERS,
+            arguments,
+            ours.result.value,
+            max((6 if fresh else 15) * seconds, 2),
+        )
+        yield Row(job, name, *peer, seconds, 0, ours.first - ours.warm, note)
 
 
 def growth(size: int) -> Iterator[Row]:
     """grid2 at two sizes, tenfold apart."""
     for count in (size, 10 * size):
-        first, second, memory = first_call("evaluate", "grid2", count)
-        yield Row(
-            "growth",
-            f"grid2, {count:,} states",
-            "",
-            math.nan,
-            second,
-            0,
-            first - second,
-            f"peak {memory:.2f} GiB",
-        )
+        ours = measure("evaluate", "grid2", count, fresh=True)
+        times = ours.warm, ours.setup, ours.first - ours.warm
+        yield Row("growth", f"grid2, {count:,} states", "", math.nan, *times, f"peak {ours.memory:.2f} GiB")
 
 
 _TAXI = """
@@ -136,16 +121,15 @@ jax.config.update("jax_default_device", jax.devices(sys.argv[1])[0])
 import gymnasium, numpy as np, mgjax as mg
 env = gymnasium.make("Taxi-v4")
 mdp = mg.MDP.from_gymnasium(env, 0.99)
-values = np.array([mg.evaluate(mdp.under(np.full((500, 6), 1 / 6))).value, mg.policy_iteration(mdp).value])
+uniform = mg.evaluate(mdp.under(np.full((500, 6), 1 / 6)))
+values = np.array([uniform.value, mg.policy_iteration(mdp).value])
 print(time.perf_counter() - start)
-np.testing.assert_allclose(values @ env.unwrapped.initial_state_distrib, [-384.804036836, 6.32746431492], 1e-5)
+returns = values @ env.unwrapped.initial_state_distrib
+np.testing.assert_allclose(returns, [-384.804036836, 6.32746431492], 1e-5)
 """
 
 
 def taxi() -> Iterator[Row]:
-    import subprocess
-    import sys
-
     command = [sys.executable, "-c", _TAXI, jax.numpy.zeros(()).device.platform]
     seconds = min(float(subprocess.check_output(command)) for _ in range(2))
     yield Row(

@@ -51,6 +51,7 @@ def in_process(
     Its first yield only says that it is ready, and has no limit.
     """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+    context.set_forkserver_preload(["__main__", "pyamg"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(sender, job, arguments))
     process.start()

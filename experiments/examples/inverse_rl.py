@@ -53,9 +53,7 @@ def recover(output: Path, side: int, num_steps: int) -> dict[str, float]:
         reward = optax.apply_updates(reward, updates)
         losses.append(float(value))
     mismatch = float(abs(soft_policy(reward) - demonstrator).max())
-    print(
-        f"divergence {losses[0]:.1e} at first and {losses[-1]:.1e} at last; no probability is off by more than {mismatch:.1e}"
-    )
+    print(f"divergence {losses[0]:.1e}, then {losses[-1]:.1e}; largest error in a probability {mismatch:.1e}")
 
     figure, panels = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
     # A constant added to the reward does not change the policy.

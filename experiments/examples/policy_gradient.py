@@ -39,15 +39,11 @@ def main(output: Path, quick: bool) -> dict[str, np.ndarray]:
 
     start = time.perf_counter()
     logits, returns, cycles = jax.block_until_ready(train(logits, maze, hierarchy))
-    print(
-        f"{num_steps} steps on {side**2:,} states in {time.perf_counter() - start:.0f} s, compilation included"
-    )
+    print(f"{num_steps} steps, {side**2:,} states: {time.perf_counter() - start:.0f} s with compilation")
     chain = maze.under(jax.nn.softmax(logits))
     fresh, best = mg.evaluate(chain), mg.policy_iteration(maze).value.mean()
     print(f"mean value: {returns[0]:.3f} at first, {fresh.value.mean():.3f} at last, {best:.3f} at best")
-    print(
-        f"cycles: at most {cycles.max()}, and {cycles[-1]} at last, where a fresh hierarchy takes {fresh.num_cycles}"
-    )
+    print(f"cycles: {cycles.max()} at most, {cycles[-1]} at last, {fresh.num_cycles} with a fresh hierarchy")
 
     figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.4), layout="constrained")
     left.plot(returns, label="policy gradient")

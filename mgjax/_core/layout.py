@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental.sparse import BCOO
 
 from mgjax._core.limits import check_index_range
-from mgjax._core.pytree import pytree, static
+from mgjax._core.pytree import Leaf, pytree, static
 
 Lookup = Callable[[jax.Array], jax.Array]
 Term = Callable[[jax.Array, Lookup, Lookup], jax.Array]
@@ -96,9 +96,9 @@ class Padded:
     rows are very long. Padding has the value 0 and points at the diagonal.
     """
 
-    slots: jax.Array  # [width, rows]: the column in each slot
-    overflow_rows: jax.Array
-    overflow_columns: jax.Array
+    slots: Leaf  # [width, rows]: the column in each slot
+    overflow_rows: Leaf
+    overflow_columns: Leaf
     shape: tuple[int, int] = static()
 
     @property
@@ -207,7 +207,7 @@ def pack(matrix: sp.csr_array, dtype: Any) -> tuple[Padded, np.ndarray]:
         part[short] = 0
         slots[slot, short] = short % num_columns
     values[slots.size :] = matrix.data[overflow]
-    layout = Padded(slots, rows.astype(np.int32), matrix.indices[overflow].astype(np.int32), matrix.shape)  # type: ignore[arg-type]
+    layout = Padded(slots, rows.astype(np.int32), matrix.indices[overflow].astype(np.int32), matrix.shape)
     return layout, values
 
 
@@ -232,8 +232,10 @@ def locate(matrix: sp.csr_array, layout: Padded, rows: np.ndarray, columns: np.n
     )
 
 
-def host_coordinates(layout: Padded) -> tuple[np.ndarray, np.ndarray]:
+def host_coordinates(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """`layout.rows()` and `layout.columns()` in NumPy."""
+    if isinstance(layout, Dense):
+        return np.divmod(np.arange(layout.size, dtype=np.int32), layout.shape[1])
     width, num_rows = layout.slots.shape
     rows = np.concatenate([np.tile(np.arange(num_rows, dtype=np.int32), width), layout.overflow_rows])
     return rows, np.concatenate([np.asarray(layout.slots).ravel(), layout.overflow_columns])

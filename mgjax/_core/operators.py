@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._core.layout import Layout, pack
-from mgjax._core.pytree import pytree, replaced, static
+from mgjax._core.pytree import Leaf, pytree, replaced, static
 
 
 @pytree
@@ -16,7 +16,7 @@ class Matrix:
     """A rectangular matrix, or the transpose of the one stored."""
 
     layout: Layout
-    values: jax.Array
+    values: Leaf
     transposed: bool = static(default=False)
 
     def __matmul__(self, vector: jax.Array) -> jax.Array:
@@ -30,7 +30,7 @@ class Matrix:
 
     @classmethod
     def from_scipy(cls, matrix: sp.sparray, dtype: Any) -> "Matrix":
-        return cls(*pack(sp.csr_array(matrix), dtype))  # type: ignore[arg-type]
+        return cls(*pack(sp.csr_array(matrix), dtype))
 
     def to_scipy(self) -> sp.csr_array:
         matrix = self.layout.to_scipy(self.values)
@@ -47,9 +47,9 @@ class Operator:
     """
 
     layout: Layout
-    weights: jax.Array
-    leak: jax.Array
-    diagonal: jax.Array
+    weights: Leaf
+    leak: Leaf
+    diagonal: Leaf
 
     def __matmul__(self, vector: jax.Array) -> jax.Array:
         def term(weight: jax.Array, at_row: Any, at_column: Any) -> jax.Array:
@@ -81,7 +81,7 @@ def astype(tree: Any, dtype: Any) -> Any:
     )
 
 
-def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+def ratio(numerator: jax.Array | float, denominator: jax.Array) -> jax.Array:
     """The quotient, and 0 where the denominator is 0."""
     return jnp.where(denominator != 0, numerator / jnp.where(denominator != 0, denominator, 1), 0)
 

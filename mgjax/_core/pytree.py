@@ -7,6 +7,8 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 
 T = TypeVar("T")
+# An array that is NumPy's while its pytree is put together on the host, and JAX's when it is used.
+Leaf = Any
 
 
 def static(**options: Any) -> Any:

@@ -14,7 +14,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 from mgjax._core.convert import as_csr, float_dtype, is_sparse, plain_bcoo
 from mgjax._core.errors import is_traced
-from mgjax._core.layout import Dense, Layout, coordinates, pack
+from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, pack
 from mgjax._core.limits import check_index_range
 from mgjax._models import checks
 
@@ -160,11 +160,11 @@ def _read_traced(
 def entry_rewards(table: Any, layout: Layout, num_actions: int) -> Any:
     """A reward per transition, laid out like the model's probabilities."""
     num_states = layout.shape[1]
-    with jax.ensure_compile_time_eval():
-        stored_rows, columns = layout.rows(), layout.columns()
-        rows = stored_rows % num_states * num_actions + stored_rows // num_states
+    stored_rows, columns = (
+        (layout.rows(), layout.columns()) if is_traced(layout) else host_coordinates(layout)
+    )
+    rows = stored_rows % num_states * num_actions + stored_rows // num_states
     if not is_traced((table, layout)):
-        rows, columns = np.asarray(rows), np.asarray(columns)
         matrix = as_csr(table, "reward") if is_sparse(table) else table.reshape(layout.shape)
         return matrix[rows, columns] if rows.size else np.zeros(0)
     if not is_sparse(table):

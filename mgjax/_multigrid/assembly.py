@@ -10,7 +10,7 @@ from mgjax._coarsening.chain import Chain, row_indices
 from mgjax._coarsening.default import COARSEST_SIZE, Step, coarsen
 from mgjax._coarsening.elimination import detours
 from mgjax._coarsening.transfers import Coarsening
-from mgjax._core.layout import Padded, locate, pack, packed_places
+from mgjax._core.layout import Layout, Padded, locate, pack, packed_places
 from mgjax._core.limits import check_memory
 from mgjax._core.operators import Matrix, Operator
 from mgjax._core.pytree import replaced
@@ -58,8 +58,16 @@ class _Eliminate:
     def __init__(self, fine: np.ndarray) -> None:
         self.fine = fine
 
-    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> FineRelaxation:
+    def prepare(self, layout: Layout, coarse: np.ndarray | None) -> FineRelaxation:
         return FineRelaxation(self.fine)
+
+
+def _labels(step: Step) -> np.ndarray:
+    """Each state's coarse state. That of a removed state is arbitrary."""
+    if step.fine is not None:
+        return np.maximum(np.cumsum(~step.fine, dtype=np.int32) - 1, 0)
+    assert step.aggregates is not None
+    return step.aggregates
 
 
 def _default_level(step: Step, smoother: Smoother, dtype: Any, reusable: bool) -> Level:
@@ -68,9 +76,7 @@ def _default_level(step: Step, smoother: Smoother, dtype: Any, reusable: bool) -
         level = make_level(chain, _Eliminate(step.fine), None, dtype, reusable)
         kept = np.flatnonzero(~step.fine)
         restrictor = _selection(kept, np.ones(kept.size, dtype), chain.size)
-        interpolator = _selection(
-            np.maximum(np.cumsum(~step.fine) - 1, 0), (~step.fine).astype(dtype), kept.size
-        )
+        interpolator = _selection(_labels(step), (~step.fine).astype(dtype), kept.size)
         level = replaced(
             level, restrictor=restrictor, interpolator=interpolator, transfer_nonzeros=2 * kept.size
         )
@@ -91,7 +97,8 @@ def _default_level(step: Step, smoother: Smoother, dtype: Any, reusable: bool) -
 
 def _galerkin(step: Step, level: Level, coarse: Chain, coarse_level: Level) -> Galerkin:
     weights, layout, coarse_layout = step.chain.weights, level.operator.layout, coarse_level.operator.layout
-    label = np.asarray(level.interpolator.layout.slots[0])
+    assert isinstance(layout, Padded) and isinstance(coarse_layout, Padded)
+    label = _labels(step)
 
     def destination(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return locate(coarse.weights, coarse_layout, label.take(rows), label.take(columns))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import jax
@@ -55,7 +56,7 @@ def _sweeps(cycle: Cycle, level: Level) -> tuple[int, int]:
 def _visits(cycle: Cycle, levels: Sequence[Level]) -> list[int]:
     """How often each level calls the next."""
     visits, total, allowance = [], 1, float(levels[0].nonzeros)
-    for level, coarse in zip(levels, levels[1:], strict=False):
+    for level, coarse in pairwise(levels):
         twice = cycle.shape in ("W", "K") and not level.eliminates and coarse.inverse is None
         if cycle.shape == "K" and twice:
             allowance *= WORK_DECAY

@@ -18,7 +18,7 @@ _matmul = partial(jnp.matmul, precision="highest")
 
 class _State(NamedTuple):
     step: jax.Array
-    count: jax.Array
+    taken: jax.Array  # under vmap, a member that is done takes no more steps
     active: jax.Array
     residual: jax.Array
     directions: jax.Array
@@ -47,11 +47,11 @@ def minimise_residual(
         mixing = scale * ((jnp.arange(size) == state.step) - _matmul(overlap.astype(float), state.mixing))
         length = _matmul(image, state.residual)
         residual = state.residual - length * image
-        count = state.count + state.active
+        taken = state.taken + state.active
         return _State(
             state.step + 1,
-            count,
-            state.active & ~done(residual) & (count < max_steps),
+            taken,
+            state.active & ~done(residual) & (taken < max_steps),
             residual,
             lax.dynamic_update_index_in_dim(state.directions, direction, state.step, 0),
             lax.dynamic_update_index_in_dim(state.images, image, state.step, 0),
@@ -65,4 +65,4 @@ def minimise_residual(
     )
     end = lax.while_loop(lambda state: batch_any(state.active) & (state.step < size), advance, start)
     correction = sum(end.coefficients[k] * end.directions[k].astype(float) for k in range(size))
-    return jnp.asarray(correction), end.count, end.residual
+    return jnp.asarray(correction), end.taken, end.residual

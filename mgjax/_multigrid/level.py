@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from mgjax._core.layout import Padded, take
 from mgjax._core.operators import Matrix, Operator
-from mgjax._core.pytree import pytree, replaced, static
+from mgjax._core.pytree import Leaf, pytree, replaced, static
 from mgjax._multigrid.smoothers import FineRelaxation, Relaxation
 
 
@@ -30,9 +30,9 @@ class Galerkin:
     On an elimination level, the two-step paths through removed states follow the entries.
     """
 
-    places: jax.Array
-    first_steps: jax.Array | None = None
-    second_steps: jax.Array | None = None
+    places: Leaf
+    first_steps: Leaf | None = None
+    second_steps: Leaf | None = None
 
 
 @pytree

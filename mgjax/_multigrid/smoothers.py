@@ -15,9 +15,9 @@ import scipy.sparse as sp
 from jax import lax
 
 from mgjax._coarsening.independent import colour
-from mgjax._core.layout import Padded, host_coordinates, take
+from mgjax._core.layout import Layout, host_coordinates, take
 from mgjax._core.operators import Operator
-from mgjax._core.pytree import pytree, static
+from mgjax._core.pytree import Leaf, pytree, static
 
 
 class Relaxation(Protocol):
@@ -25,7 +25,7 @@ class Relaxation(Protocol):
 
 
 class Smoother(Protocol):
-    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation: ...
+    def prepare(self, layout: Layout, coarse: np.ndarray | None) -> Relaxation: ...
 
 
 @pytree
@@ -34,7 +34,7 @@ class Richardson:
 
     weight: float = static(default=1.0)
 
-    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+    def prepare(self, layout: Layout, coarse: np.ndarray | None) -> Relaxation:
         return self
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
@@ -47,7 +47,7 @@ class Jacobi:
 
     weight: float = static(default=0.8)
 
-    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+    def prepare(self, layout: Layout, coarse: np.ndarray | None) -> Relaxation:
         return self
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
@@ -70,12 +70,12 @@ class GaussSeidel:
         if self.order not in ("index", "coarse-fine", "coloured"):
             raise ValueError(f"order must be 'index', 'coarse-fine' or 'coloured', not {self.order!r}.")
 
-    def prepare(self, layout: Padded, coarse: np.ndarray | None) -> Relaxation:
+    def prepare(self, layout: Layout, coarse: np.ndarray | None) -> Relaxation:
         rows, columns = host_coordinates(layout)
         if self.order == "coloured":
             edges = rows[rows != columns], columns[rows != columns]
             colours = colour(sp.csr_array((np.ones(edges[0].size, bool), edges), shape=layout.shape))
-            return _ByColour(colours, int(colours.max()) + 1)  # type: ignore[arg-type]
+            return _ByColour(colours, int(colours.max()) + 1)
         turn = np.arange(layout.shape[0])
         if self.order == "coarse-fine" and coarse is not None:
             turn += turn.size * ~coarse
@@ -88,9 +88,9 @@ class GaussSeidel:
 class _Substitution:
     """Forward substitution, one entry a step. So small a step compiles to a native loop on the CPU."""
 
-    places: jax.Array
-    rows: jax.Array
-    columns: jax.Array
+    places: Leaf
+    rows: Leaf
+    columns: Leaf
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
         def step(correction: jax.Array, entry: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
@@ -108,7 +108,7 @@ class _Substitution:
 
 @pytree
 class _ByColour:
-    colours: jax.Array
+    colours: Leaf
     num_colours: int = static()
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
@@ -124,7 +124,7 @@ class _ByColour:
 class FineRelaxation:
     """Solve the equations of an independent set of states. Around an injection, this eliminates them."""
 
-    fine: jax.Array
+    fine: Leaf
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
         return jnp.where(self.fine, residual, 0) / operator.diagonal

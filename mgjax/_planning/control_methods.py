@@ -79,7 +79,9 @@ def iterate(
 def _scalars_on_host(progress: Progress) -> Progress:
     """Arithmetic on device scalars would compile a program for each operation."""
     point = progress.point
-    point = point._replace(**{name: np.float64(getattr(point, name)) for name in ("excess", "floor", "size")})
+    point = point._replace(
+        excess=np.float64(point.excess), floor=np.float64(point.floor), size=np.float64(point.size)
+    )
     return progress._replace(point=point, iterations=np.int32(progress.iterations))
 
 

@@ -15,7 +15,7 @@ from mgjax._core.batching import batch_any
 from mgjax._core.compiling import jit_by_size
 from mgjax._core.layout import take
 from mgjax._core.operators import Matrix, astype, sup_norm
-from mgjax._core.pytree import pytree
+from mgjax._core.pytree import Leaf, pytree
 from mgjax._models.mdp import MDP, follow
 from mgjax._models.process import Horizon
 from mgjax._multigrid.hierarchy import Hierarchy
@@ -46,12 +46,12 @@ class Point(NamedTuple):
     """A value and what one Bellman backup T shows about it."""
 
     value: Pair
-    advantages: jax.Array
-    policy: jax.Array  # greedy: actions [S], or probabilities [A, S]
-    residual: jax.Array  # Tv - v
-    excess: jax.Array  # a proved limit on max|Tv - v|, and on the same for the policy's own backup
-    floor: jax.Array  # the part of `excess` that is rounding
-    size: jax.Array  # max|v|
+    advantages: Leaf
+    policy: Leaf  # greedy: actions [S], or probabilities [A, S]
+    residual: Leaf  # Tv - v
+    excess: Leaf  # a proved limit on max|Tv - v|, and on the same for the policy's own backup
+    floor: Leaf  # the part of `excess` that is rounding
+    size: Leaf  # max|v|
 
 
 @jit_by_size

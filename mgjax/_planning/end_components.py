@@ -8,6 +8,7 @@ Rows are in stored order here, `a * S + s`.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
 from mgjax._coarsening.chain import row_indices
-from mgjax._core.layout import pack
+from mgjax._core.layout import host_coordinates, pack
 from mgjax._core.pytree import replaced
 from mgjax._models.mdp import MDP, merge_actions
 from mgjax._planning.recurrence import closed_classes, distances
@@ -60,7 +61,7 @@ class Graph:
         rows = self.rows_of(policy)
         return closed_classes(self.successors[rows], self.ends[rows])
 
-    def approach(self, usable: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def approach(self, usable: np.ndarray, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         """A policy of `usable` rows that heads for the `targets`, and which states can reach them.
 
         Of the actions that may come closer it takes the one that ends closest on average, so that it
@@ -97,12 +98,12 @@ class Graph:
         highest = np.max(self.reward[gains] / leak[gains], initial=0) if self.ends[gains].all() else np.inf
         return np.where(can_gain, highest * (1 + 1e-14), 0)
 
-    def stopped(self, states: np.ndarray, payment: np.ndarray) -> "Graph":
+    def stopped(self, states: Any, payment: np.ndarray) -> "Graph":
         """The process in which these states end the episode, with this reward."""
         mdp, stops = self.mdp, states[:, None] & (np.asarray(self.mdp.reward) > -np.inf)
         fields = {
             "probabilities": np.where(
-                states.take(np.asarray(mdp.layout.rows()) % states.size), 0, mdp.probabilities
+                states.take(host_coordinates(mdp.layout)[0] % states.size), 0, mdp.probabilities
             ),
             "termination": np.where(stops, 1, mdp.termination),
             "reward": np.where(stops, payment[:, None], mdp.reward),

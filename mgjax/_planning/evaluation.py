@@ -113,7 +113,7 @@ def check_dense_limit(num_states: int) -> None:
     if num_states > MAX_DENSE_SOLVE:
         raise ValueError(
             f"A traced model of {num_states:,} states needs a hierarchy: the limit for a dense solve is "
-            f"{MAX_DENSE_SOLVE:,}. Call build_hierarchy once, outside jit, grad and vmap, and pass the result."
+            f"{MAX_DENSE_SOLVE:,}. Call build_hierarchy once, outside jit, grad and vmap, and pass it."
         )
 
 
@@ -185,8 +185,8 @@ def _solve_now(problem: Problem, rhs: Any, guess: Any, dense: bool) -> Outcome:
 
 _ENDLESS = {
     "evaluate": (
-        "The value of state {} is infinite or undefined: with discount 1 the chain returns to it forever, and "
-        "it pays a reward. Lower the discount, or let the episode end."
+        "The value of state {} is infinite or undefined: with discount 1 the chain returns to it "
+        "forever, and it pays a reward. Lower the discount, or let the episode end."
     ),
     "occupancy": (
         "The occupancy of state {} is infinite: with discount 1 the chain returns to it forever. Lower the "

@@ -7,15 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.convert import float_dtype
 from mgjax._core.errors import is_traced
-from mgjax._core.layout import Padded, pack
 from mgjax._core.limits import check_index_range
 from mgjax._core.operators import astype
-from mgjax._core.pytree import pytree, replaced
+from mgjax._core.pytree import pytree
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.hierarchy import Hierarchy, precondition
-from mgjax._multigrid.smoothers import Smoother
+from mgjax._multigrid.smoothers import GaussSeidel, Smoother
 from mgjax._planning.building import require_mrp
 from mgjax._planning.evaluation import check_hierarchy, read_vector
 from mgjax._planning.recurrence import closed_states
@@ -52,9 +50,10 @@ def iterate(mrp: MRP, method: Hierarchy | Smoother, num_cycles: int, *, guess: A
     if isinstance(method, Hierarchy):
         check_hierarchy(method, mrp.num_states)
         return _iterate(mrp, closed_states(mrp), method, guess, num_cycles)
-    if not (isinstance(mrp.layout, Padded) or is_traced(mrp)):
-        layout, probabilities = pack(mrp.to_scipy(), float_dtype())
-        mrp = replaced(mrp, layout=layout, probabilities=probabilities, entry_rewards=None)
+    if is_traced(mrp.layout) and isinstance(method, GaussSeidel):
+        raise ValueError(
+            "GaussSeidel orders the entries on the host. Close over the model; do not pass it to jit."
+        )
     with jax.core.eval_context():
         relax = method.prepare(mrp.layout, None)
     return _iterate(mrp, closed_states(mrp), relax, guess, num_cycles)

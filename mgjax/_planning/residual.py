@@ -13,8 +13,9 @@ from jax import lax
 
 from mgjax._core.layout import Dense, Layout, Term
 from mgjax._core.operators import Operator
+from mgjax._core.pytree import Leaf
 
-Pair = tuple[jax.Array, jax.Array]
+Pair = tuple[Leaf, Leaf]
 
 UNIT_ROUNDOFF = 2.0**-53
 # The roundings in one term: forming the weight or leak from the stored model (5), scaling the

@@ -120,8 +120,8 @@ def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
                 "prove it. Rescale the reward, lower the discount, or raise rtol."
             )
         return (
-            f"{job} did not converge: after {cycles} cycles the error bound is {relative:.3g} of the answer, and "
-            f"rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned with its bound."
+            f"{job} did not converge: after {cycles} cycles the error bound is {relative:.3g} of the "
+            f"answer, and rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned."
         )
 
     return describe

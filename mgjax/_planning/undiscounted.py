@@ -6,19 +6,19 @@ TU < U, so no policy earns more than U. The optimal value lies between them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from mgjax._core.pytree import replaced
+from mgjax._core.pytree import Leaf, replaced
 from mgjax._models.mdp import MDP
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._planning import control_methods as methods
 from mgjax._planning import control_steps as steps
 from mgjax._planning.control_methods import Adaptive, Method, Newton, Progress
-from mgjax._planning.control_steps import Table
+from mgjax._planning.control_steps import Point, Table
 from mgjax._planning.end_components import EndlessError, Graph, Reduction
 from mgjax._planning.residual import Pair
 
@@ -33,9 +33,9 @@ CLEARANCE = 8
 
 class Bracket(NamedTuple):
     value: Pair
-    policy: np.ndarray  # actions [S], or probabilities [A, S]
+    policy: Leaf  # actions [S], or probabilities [A, S]
     bound: float
-    iterations: int
+    iterations: int = 0
 
 
 @dataclass
@@ -43,55 +43,130 @@ class _Proper:
     """Policy iteration that moves only to policies under which every episode ends."""
 
     graph: Graph
-    policy: np.ndarray
+    policy: Leaf
     solver: Adaptive
     fresh: bool = True
 
     def __call__(self, table: Table, progress: Progress, tolerance: Any, budget: Any) -> Progress:
-        point, guess = progress.point, np.zeros(table.mdp.num_states)
-        if table.temperature is not None and not self.fresh:
-            self.policy = point.policy
-        elif not self.fresh:
-            ahead, policy = steps.look_ahead(table, point, methods.LOOK_AHEAD)
-            if not self.graph.closed(policy).any():
-                guess, self.policy = ahead, policy
-            elif not (closed := self.graph.closed(point.policy)).any():
-                self.policy = point.policy
-            elif abs(np.asarray(point.advantages).ravel()[self.graph.rows_of(self.policy)]).max() <= max(
-                tolerance, 2 * point.floor
-            ):
-                # The value is exact for a policy that ends, and a loop still does as well.
-                raise EndlessError(
-                    int(closed.argmax()), "a policy can loop through it forever without losing reward"
-                )
+        guess = np.zeros(table.mdp.num_states)
+        if not self.fresh:
+            guess, self.policy = self._improved(table, progress.point, tolerance, guess)
         self.fresh = False
         return self.solver.evaluate(table, progress, tolerance / 2, guess, self.policy)
 
+    def _improved(self, table: Table, point: Point, tolerance: float, zeros: np.ndarray) -> tuple[Leaf, Leaf]:
+        if table.temperature is not None:
+            return zeros, point.policy
+        ahead, policy = steps.look_ahead(table, point, methods.LOOK_AHEAD)
+        if not self.graph.closed(policy).any():
+            return ahead, policy
+        if not (closed := self.graph.closed(point.policy)).any():
+            return zeros, point.policy
+        own_residual = abs(np.asarray(point.advantages).ravel()[self.graph.rows_of(self.policy)]).max()
+        if own_residual > max(tolerance, 2 * point.floor):
+            return zeros, self.policy
+        # The value is exact for a policy that ends, and a loop still does as well.
+        raise EndlessError(int(closed.argmax()), "a policy can loop through it forever without losing reward")
 
-def solve_undiscounted(
-    mdp: MDP,
-    temperature: Any,
-    method: Method | None,
-    hierarchy: Hierarchy | None,
-    rtol: float,
-    max_iterations: int,
-    watch: Callable[[Progress], None] | None,
-) -> Bracket:
+
+@dataclass
+class Undiscounted:
     """The optimum of a concrete model. A `method` runs first, and policy iteration finishes its work."""
-    graph = Graph(mdp)
-    labels, inside = graph.free_components()
-    if temperature is not None:
-        return _bracket(
-            _end_free_loops(graph, inside), temperature, method, hierarchy, rtol, max_iterations, watch
-        )
-    if not inside.any():
-        return _bracket(graph, None, method, hierarchy, rtol, max_iterations, watch)
-    reduction = Reduction(graph, labels, inside)
-    value, policy, bound, iterations = _bracket(
-        Graph(reduction.mdp), None, method, None, rtol, max_iterations, watch
-    )
-    value = tuple(np.asarray(part).take(reduction.root) for part in value)
-    return Bracket(value, reduction.restore(policy), bound, iterations)
+
+    temperature: Any
+    method: Method | None
+    rtol: float
+    max_iterations: int
+    watch: Callable[[Progress], None] | None
+    solver: Adaptive = field(default_factory=lambda: Adaptive(Newton(exact=True)))
+
+    def solve(self, mdp: MDP, hierarchy: Hierarchy | None) -> Bracket:
+        graph = Graph(mdp)
+        labels, inside = graph.free_components()
+        if not inside.any():
+            return self._bracket(graph, hierarchy)
+        if self.temperature is not None:
+            return self._bracket(_end_free_loops(graph, inside), hierarchy)
+        reduction = Reduction(graph, labels, inside)
+        best = self._bracket(Graph(reduction.mdp), None)
+        high, low = (np.asarray(part).take(reduction.root) for part in best.value)
+        return best._replace(value=(high, low), policy=reduction.restore(np.asarray(best.policy)))
+
+    def _with_bonus(
+        self, graph: Graph, bonus: float, progress: Progress, allowance: int
+    ) -> tuple[Progress, bool]:
+        """Solve with `bonus` added to every reward, from a policy that ends. Also whether that succeeded."""
+        proper, enough = _Proper(graph, progress.point.policy, self.solver), abs(bonus) / 2
+        table = steps.tabulate(graph.mdp, self.temperature)
+        table = replaced(table, reward=jax.device_put(np.asarray(table.reward) + bonus))
+        progress = methods.advance(table, progress, np.zeros(graph.mdp.num_states), 0)
+        limit = min(self.max_iterations, int(progress.iterations) + allowance)
+        progress = methods.iterate(proper, table, progress, lambda _: enough, limit, self.watch)
+        proved = bool(progress.point.excess <= enough)
+        return (progress if proved else _with_policy(progress, proper.policy)), proved
+
+    def _bracket(self, graph: Graph, hierarchy: Hierarchy | None) -> Bracket:
+        hard, rtol, table = self.temperature is None, self.rtol, steps.tabulate(graph.mdp, self.temperature)
+        policy, progress = graph.proper_policy(), methods.start(table, hierarchy)
+        scale = float(progress.point.excess) / 2  # the optimal value is at least this large somewhere
+        if scale == 0:
+            return Bracket(progress.point.value, progress.point.policy, 0.0)
+        if self.method is not None:
+            limit = min(self.max_iterations // 2, 10 * graph.mdp.num_states + 1000)
+            progress = methods.iterate(
+                self.method, table, progress, lambda at: rtol * at.size, limit, self.watch
+            )
+        if not hard or self.method is None or graph.closed(progress.point.policy).any():
+            progress = _with_policy(progress, policy if hard else methods.uniform_policy(graph.mdp).T)
+
+        bonus, best = FIRST_BONUS * rtol * scale, None
+        for attempt in range(ATTEMPTS):
+            bonus = max(bonus, CLEARANCE * float(progress.point.floor))
+            progress, proved = self._with_bonus(
+                graph, -bonus, progress, self.max_iterations if hard and not attempt else NEARBY
+            )
+            if not proved:
+                continue
+            lower, last = (
+                progress.point,
+                bonus <= 2 * CLEARANCE * progress.point.floor or attempt == ATTEMPTS - 1,
+            )
+            # Where all actions tie, the bonus would reward dawdling for longer than float64 can count. Such
+            # plateaus mostly lie at a plain upper limit, and U may stop there.
+            plateau = hard & (np.asarray(lower.value[0]) >= graph.ceiling - rtol * lower.size / 2)
+            try:
+                upper, proved = self._with_bonus(
+                    graph.stopped(plateau, graph.ceiling), bonus, progress, NEARBY
+                )
+            except EndlessError:
+                if last:
+                    raise
+                bonus /= 1e4  # the loop may lose less than ε a step
+                continue
+            progress = upper._replace(point=lower)
+            found = _midpoint(lower, upper.point) if proved else None
+            if found and (best is None or found.bound < best.bound):
+                best = found
+            if last or (found and found.bound <= rtol * (lower.size - 2 * found.bound)):
+                break
+            bonus *= max(1e-4, rtol * float(lower.size) / (4 * found.bound)) if found else 1e-4
+        if best is None and not hard and progress.iterations < self.max_iterations:
+            growing = int(np.argmax(np.nan_to_num(progress.point.value[0], nan=np.inf)))
+            raise EndlessError(
+                growing, "it kept growing, as it does when a loop gains more entropy than it costs"
+            )
+        best = best or Bracket(progress.point.value, progress.point.policy, np.inf)
+        return best._replace(iterations=int(progress.iterations))
+
+
+def _with_policy(progress: Progress, policy: Leaf) -> Progress:
+    return progress._replace(point=progress.point._replace(policy=policy))
+
+
+def _midpoint(lower: Point, upper: Point) -> Bracket:
+    (high, low), (upper_high, upper_low) = jax.device_get((lower.value, upper.value))
+    half = ((upper_high - high) + (upper_low - low)) / 2
+    return Bracket((high + (low + half), 0 * half), lower.policy, float(abs(half).max()))
 
 
 def _end_free_loops(graph: Graph, inside: np.ndarray) -> Graph:
@@ -104,86 +179,3 @@ def _end_free_loops(graph: Graph, inside: np.ndarray) -> Graph:
             int(choosing.argmax()), "a policy can stay there for free and collect entropy forever"
         )
     return graph.stopped(member, np.zeros(member.size))
-
-
-def _bracket(
-    graph: Graph,
-    temperature: Any,
-    method: Method | None,
-    hierarchy: Hierarchy | None,
-    rtol: float,
-    max_iterations: int,
-    watch: Callable[[Progress], None] | None,
-) -> Bracket:
-    table = steps.tabulate(graph.mdp, temperature)
-    policy = graph.proper_policy()
-    policy = policy if temperature is None else methods.uniform_policy(graph.mdp).T
-    solver, progress = Adaptive(Newton(exact=True)), methods.start(table, hierarchy)
-    scale = float(progress.point.excess) / 2  # the optimal value is at least this large somewhere
-    if temperature is None and scale == 0 and not graph.closed(progress.point.policy).any():
-        return Bracket(progress.point.value, np.asarray(progress.point.policy), 0.0, 0)
-    if method is not None:
-        limit = min(max_iterations // 2, 10 * graph.mdp.num_states + 1000)
-        progress = methods.iterate(method, table, progress, lambda point: rtol * point.size, limit, watch)
-        if temperature is None and not graph.closed(progress.point.policy).any():
-            policy = progress.point.policy
-
-    def solve_with(
-        graph: Graph, bonus: float, progress: Progress, policy: Any, allowance: int
-    ) -> tuple[Progress, bool]:
-        table = steps.tabulate(graph.mdp, temperature)
-        shifted = replaced(table, reward=jax.device_put(np.asarray(table.reward) + bonus))
-        progress = methods.advance(shifted, progress, np.zeros(graph.mdp.num_states), 0)
-        proper, enough = _Proper(graph, policy, solver), abs(bonus) / 2
-        limit = min(max_iterations, int(progress.iterations) + allowance)
-        progress = methods.iterate(proper, shifted, progress, lambda _: enough, limit, watch)
-        proved = progress.point.excess <= enough
-        return progress._replace(
-            point=progress.point._replace(policy=progress.point.policy if proved else proper.policy)
-        ), proved
-
-    bonus = FIRST_BONUS * rtol * scale
-    best = Bracket(progress.point.value, np.asarray(policy), np.inf, 0)
-    for attempt in range(ATTEMPTS):
-        least = CLEARANCE * float(progress.point.floor)
-        bonus = max(bonus, least)
-        progress, proved = solve_with(
-            graph, -bonus, progress, policy, NEARBY if attempt or temperature else max_iterations
-        )
-        lower, policy = progress.point, progress.point.policy
-        if best.bound == np.inf:
-            best = Bracket(lower.value, np.asarray(policy), np.inf, 0)
-        if not proved:
-            continue
-        last = bonus <= 2 * CLEARANCE * lower.floor or attempt == ATTEMPTS - 1
-        # Where all actions tie, the bonus would reward dawdling for longer than float64 can count. Such
-        # plateaus mostly lie at a plain upper limit, and U may stop there.
-        plateau = (np.asarray(lower.value[0]) >= graph.ceiling - rtol * lower.size / 2) & (
-            temperature is None
-        )
-        try:
-            upper, proved = solve_with(graph.stopped(plateau, graph.ceiling), bonus, progress, policy, NEARBY)
-        except EndlessError:
-            if last:
-                raise
-            bonus /= 1e4  # the loop may lose less than ε a step
-            continue
-        progress = progress._replace(iterations=upper.iterations, hierarchy=upper.hierarchy)
-        gap = sum(
-            np.asarray(high) - np.asarray(low)
-            for high, low in zip(upper.point.value, lower.value, strict=True)
-        )
-        bound = float(abs(gap).max()) / 2 if proved else np.inf
-        if bound < best.bound:
-            best = Bracket(
-                (lower.value[0] + (lower.value[1] + gap / 2), 0 * gap), np.asarray(policy), bound, 0
-            )
-        if last or bound <= rtol * (lower.size - 2 * bound):
-            break
-        bonus *= max(1e-4, rtol * lower.size / (4 * bound))
-    if best.bound == np.inf and temperature is not None and progress.iterations < max_iterations:
-        growing = int(np.argmax(np.nan_to_num(progress.point.value[0], nan=np.inf)))
-        raise EndlessError(
-            growing, "its value kept growing, as it does when a loop gains more entropy than it costs"
-        )
-    return best._replace(iterations=int(progress.iterations))

@@ -100,10 +100,10 @@ def test_a_model_made_under_jit_is_the_same(form):
 
 
 def test_replace_keeps_the_rest_and_maps():
-    mdp = mg.MDP(TABLE, PAYOFF, 0.999999, allowed=PAYOFF < PAYOFF.max())
+    mdp = mg.MDP(TABLE, PAYOFF, 0.999999, allowed=PAYOFF.max() > PAYOFF)
     changed = mdp.replace(transition=TABLE[::-1])
     assert_close(changed.complement, 1e-6)
-    np.testing.assert_array_equal(changed.allowed, PAYOFF < PAYOFF.max())
+    np.testing.assert_array_equal(changed.allowed, PAYOFF.max() > PAYOFF)
     rewards = jax.vmap(lambda scale: mdp.replace(reward=scale * PAYOFF).under([0, 0, 0, 0]).reward)(
         jnp.arange(2.0)
     )

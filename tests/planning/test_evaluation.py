@@ -66,8 +66,9 @@ def test_directed_ring(mode):
 
 
 MOST_CYCLES = {
-    "walk": 2, "ring": 2, "grid2": 16, "grid3": 16, "maze": 22, "swirl": 28, "greedy": 26, "tandem": 24, "garnet": 10,
-    "clusters": 12, "shuffled swirl": 32, "restart": 22, "teleport": 18, "wide rows": 20,
+    "walk": 2, "ring": 2, "grid2": 16, "grid3": 16, "maze": 22, "swirl": 28, "greedy": 26,
+    "tandem": 24, "garnet": 10, "clusters": 12,
+    "shuffled swirl": 32, "restart": 22, "teleport": 18, "wide rows": 20,
 }  # fmt: skip
 
 

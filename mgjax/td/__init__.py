@@ -1,7 +1,7 @@
 """Temporal-difference learning, batched over seeds, with and without multigrid."""
 
 from mgjax.td.curves import bias, confidence_band, rms_error
-from mgjax.td.driver import replay, run, sample
+from mgjax.td.driver import run
 from mgjax.td.equations import fixed_point
 from mgjax.td.estimation import estimate_mrp
 from mgjax.td.features import Features, function_features, matrix_features, tabular, tile_coding
@@ -14,6 +14,7 @@ from mgjax.td.learners.multigrid_q import MultigridQ
 from mgjax.td.learners.preconditioned import PreconditionedTD
 from mgjax.td.learners.simultaneous import SimultaneousMultigridTD
 from mgjax.td.learners.temporal_difference import TD
+from mgjax.td.recordings import replay, sample
 from mgjax.td.simulators.chain import simulator
 from mgjax.td.simulators.environment import function_simulator, gymnax_simulator
 from mgjax.td.simulators.visits import stationary_distribution

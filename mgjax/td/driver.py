@@ -1,7 +1,6 @@
-"""Running a learner on a simulator, or on recorded transitions."""
+"""Running a learner on a simulator."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +9,12 @@ import numpy as np
 
 from mgjax._core.errors import error_if, is_traced
 from mgjax._core.limits import check_index_range, check_memory
-from mgjax._core.pytree import pytree, replaced
+from mgjax._core.pytree import replaced
 from mgjax.td._arguments import as_partial, read_count
-from mgjax.td._loops.advance import Plan, begin, num_bytes, simulate
+from mgjax.td._loops.advance import Plan, num_bytes
 from mgjax.td._loops.spread import over_cores, over_devices
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.transition import Transition, check_states
 
 _PROGRESS_UPDATES = 50
 
@@ -91,9 +89,9 @@ def _first_seed(tree: Any) -> Any:
 
 def _describe_divergence(diverged: np.ndarray) -> str:
     return (
-        f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, are "
-        "not finite. Lower the step size, and check that rewards and observations are finite and that the "
-        "features cover every observation. With throw=False, state.diverged marks those seeds instead."
+        f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, have "
+        "huge or NaN weights. Lower the step size, and check that rewards and observations are finite "
+        "and that the features cover every observation. With throw=False, state.diverged marks those seeds."
     )
 
 
@@ -153,63 +151,3 @@ def _with_progress(advance: Callable[[Any, Plan], Any], state: Any, plan: Plan) 
             done += length
             bar.update(length)
     return state, jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *histories)
-
-
-@partial(jax.jit, static_argnames=("num_steps", "num_seeds"))
-def _sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None) -> Transition:
-    def one(seed: Any) -> Transition:
-        own_key = jax.random.fold_in(key, seed)
-        return simulate(own_key, simulator, begin(own_key, None, simulator), num_steps)[1]
-
-    return one(0) if num_seeds is None else jax.vmap(one)(jnp.arange(num_seeds))
-
-
-def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None = None) -> Transition:
-    """The transitions that `run` learns from with this key, along axes [seeds, steps]."""
-    num_steps = read_count(num_steps, "num_steps")
-    num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
-    size = num_bytes(_sample.eval_shape(key, simulator, num_steps, num_seeds))
-    check_memory(
-        2.0 * size, "Keeping these transitions", "Take fewer, or learn with td.run, which keeps none"
-    )
-    return _sample(key, simulator, num_steps, num_seeds)
-
-
-@pytree
-class _Recording(Simulator):
-    transitions: Transition
-
-    def init(self, key: jax.Array) -> None:
-        return None
-
-    def draw(self, key: jax.Array, steps: jax.Array) -> Transition:
-        return jax.tree.map(
-            lambda column: jax.lax.dynamic_slice_in_dim(column, steps[0], len(steps)), self.transitions
-        )
-
-    def step(self, state: None, drawn: Transition, learner_state: Any) -> tuple[None, Transition]:
-        return None, drawn
-
-
-def replay(
-    learner: Learner,
-    transitions: Transition,
-    record_every: int | None = None,
-    *,
-    state: Any = None,
-    record: Callable[[jax.Array], Any] | None = None,
-    throw: bool = True,
-) -> tuple[Any, Any]:
-    """Learn from recorded transitions [steps], in order. For several recordings, use `jax.vmap`.
-
-    The options are those of `run`. Returns the learner's state, and the history [records, features].
-    """
-    if transitions.reward.ndim != 1:
-        raise ValueError(
-            f"transitions must have one axis, not shape {transitions.reward.shape}. Use jax.vmap."
-        )
-    check_states(transitions, learner.features.num_states)
-    state = state.learner if isinstance(state, RunState) else state
-    job = jax.random.key(0), learner, _Recording(transitions), len(transitions.reward), None, record_every
-    state, history = run(*job, state=state, record=record, throw=throw)
-    return state.learner, history

@@ -81,9 +81,11 @@ def test_replay_and_sample_under_jit_and_vmap(key, walk):
     assert_allclose(replayed[1], td.run(keys[1], learner, walk, 100, record_every=50)[1], atol=1e-6)
 
 
-def test_divergence_is_reported(key, walk):
+def test_divergence_is_reported(key, mode):
+    walk = td.simulator(problems.random_walk(SIZE))
+
     def run(step_size, throw=True):
-        return td.run(key, td.TD(td.tabular(SIZE), step_size), walk, 5000, 2, throw=throw)
+        return td.run(key, td.TD(td.tabular(SIZE), step_size), walk, 1000, 2, throw=throw)
 
     with pytest.raises(RuntimeError, match="diverged: 2 of 2 seeds"):
         run(5.0)

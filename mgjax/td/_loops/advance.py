@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mgjax._core.convert import float_dtype
+from mgjax._core.pytree import replaced
 from mgjax.td._loops import native
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
@@ -14,6 +16,8 @@ from mgjax.td.simulators.base import Simulator
 # Randomness is drawn a chunk of steps ahead. For all seeds together it should stay in the cache.
 _CHUNK_BYTES = 2**23
 _CHUNK_STEPS = 4096
+# No horizon makes a value this many times its rewards. Waiting for an overflow would take long in float64.
+_MAX_GROWTH = 1e15
 
 
 class Plan(NamedTuple):
@@ -26,7 +30,11 @@ def num_bytes(tree: Any) -> int:
 
 
 def begin(key: jax.Array, learner_state: Any, simulator: Simulator) -> RunState:
-    return RunState(learner_state, simulator.init(key), jnp.zeros((), jnp.int32), jnp.zeros((), bool))
+    scale = jnp.zeros((), float_dtype())
+    for leaf in jax.tree.leaves(lax.stop_gradient(learner_state)):
+        if jnp.issubdtype(leaf.dtype, jnp.floating):
+            scale = jnp.maximum(scale, abs(leaf).max())
+    return RunState(learner_state, simulator.init(key), jnp.zeros((), jnp.int32), scale, jnp.zeros((), bool))
 
 
 def simulate(key: jax.Array, simulator: Simulator, state: RunState, length: int) -> tuple[Any, Any]:
@@ -38,17 +46,23 @@ def simulate(key: jax.Array, simulator: Simulator, state: RunState, length: int)
 def _learn_chunk(
     key: jax.Array, learner: Learner, simulator: Simulator, state: RunState, length: int
 ) -> RunState:
-    def both(states: Any, drawn: Any) -> tuple[Any, None]:
-        simulated, transition = simulator.step(states[1], drawn, states[0])
-        return (learner.update(states[0], transition), simulated), None
+    def learn(state: RunState, transition: Any) -> tuple[RunState, None]:
+        scale = jnp.maximum(state.scale, abs(lax.stop_gradient(transition.reward)))
+        return replaced(state, learner=learner.update(state.learner, transition), scale=scale), None
+
+    def simulate_and_learn(state: RunState, drawn: Any) -> tuple[RunState, None]:
+        simulated, transition = simulator.step(state.simulator, drawn, state.learner)
+        return learn(replaced(state, simulator=simulated), transition)
 
     if simulator.interleaved:
         drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
-        (learned, simulated), _ = native.scan(both, (state.learner, state.simulator), drawn)
+        state, _ = native.scan(simulate_and_learn, state, drawn)
     else:
         simulated, transitions = simulate(key, simulator, state, length)
-        learned, _ = native.scan(lambda *step: (learner.update(*step), None), state.learner, transitions)
-    return RunState(learned, simulated, state.step + length, state.diverged)
+        state = replaced(
+            native.scan(learn, replaced(state, simulator=None), transitions)[0], simulator=simulated
+        )
+    return replaced(state, step=state.step + length)
 
 
 def _chunk_length(key: jax.Array, simulator: Simulator, state: RunState, num_seeds: int, length: int) -> int:
@@ -83,13 +97,15 @@ def _advance_seed(
     def learn_and_record(state: RunState, _: None) -> tuple[RunState, Any]:
         state = learn(state, plan.record_every)
         weights = learner.estimate(state.learner)
-        return state, weights if record is None else record(weights)
+        # A Q-learner gives -inf to forbidden actions.
+        bounded = (abs(weights) <= _MAX_GROWTH * state.scale) | jnp.isneginf(weights)
+        return replaced(state, diverged=~bounded.all()), weights if record is None else record(weights)
 
     num_records, rest = divmod(plan.num_steps, plan.record_every)
     state, history = lax.scan(learn_and_record, state, length=num_records)
     state = learn(state, rest)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.learner)]).all()
-    return RunState(state.learner, state.simulator, state.step, ~finite), history
+    return replaced(state, diverged=state.diverged | ~finite), history
 
 
 @partial(jax.jit, static_argnames="plan")

@@ -25,21 +25,8 @@ MIN_LENGTH = 32
 _NESTING = {"jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "scan", "while"}
 _READING = {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "squeeze", "stop_gradient"}
 _COMPUTING = {
-    *(
-        "abs",
-        "add",
-        "clamp",
-        "div",
-        "integer_pow",
-        "max",
-        "min",
-        "mul",
-        "neg",
-        "rem",
-        "sign",
-        "square",
-        "sub",
-    ),
+    *("abs", "add", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
+    *("integer_pow", "square"),
     *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
     *("shift_left", "shift_right_logical"),

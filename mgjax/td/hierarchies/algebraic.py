@@ -14,9 +14,9 @@ from mgjax._core.pytree import replaced
 from mgjax._models.mrp import MRP
 from mgjax.td._arguments import put, read_count
 from mgjax.td._levels import Levels, on_device, to_finest
-from mgjax.td.driver import replay
 from mgjax.td.features import Features, as_features
 from mgjax.td.learners.temporal_difference import TD
+from mgjax.td.recordings import replay
 from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares
 from mgjax.td.transition import Transition, check_states, flatten
 

@@ -23,12 +23,14 @@ class RunState:
         learner: the learner's state.
         simulator: the simulator's state.
         step: how many transitions have been drawn.
-        diverged: whether the learner's state is no longer finite.
+        scale: the largest reward so far, or initial weight.
+        diverged: whether the weights have outgrown that scale 10¹⁵ times, or are no longer finite.
     """
 
     learner: Any
     simulator: Any
     step: jax.Array
+    scale: jax.Array
     diverged: jax.Array
 
 

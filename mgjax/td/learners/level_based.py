@@ -111,11 +111,9 @@ class LevelBasedMultigridTD(Learner):
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
 
         delegated = (level == len(self.levels.sizes) - 1) & (coarsest is not None)
-        step_sizes = step_size_at(self.step_size, state.step)
-        change = jnp.where(delegated, 0, (row(step_sizes, level) if step_sizes.ndim else step_sizes) * error)
-        weights = state.weights.add(
-            direction * jnp.where(self.levels.level_of(direction) == level, change, 0)
-        )
+        steps = self.levels.spread(step_size_at(self.step_size, state.step), direction)
+        active = (self.levels.level_of(direction) == level) & ~delegated
+        weights = state.weights.add(direction * jnp.where(active, steps * error, 0))
 
         inner = phase.coarsest
         if coarsest is not None:

@@ -117,3 +117,10 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def dense(matrix):
+    """A BCOO matrix in NumPy, with nothing to compile."""
+    return sp.coo_array(
+        (np.asarray(matrix.data), tuple(np.asarray(matrix.indices).T)), matrix.shape
+    ).toarray()

@@ -177,7 +177,8 @@ def coordinates(rows: Any, columns: Any, shape: tuple[int, int]) -> Padded:
 def _best_width(lengths: np.ndarray) -> int:
     longest = int(lengths.max(initial=0))
     if longest * lengths.size <= _SMALL:
-        return longest + -longest % 4  # few widths, so small models share compiled programs
+        # Tiny models take one of a few widths, so that they share compiled programs.
+        return longest + -longest % 4 if lengths.size <= 256 else longest
     longer = lengths.size - np.cumsum(np.bincount(lengths))
     overflow = np.cumsum(longer[::-1])[::-1]
     cost = np.arange(longest + 1) * lengths.size + _SCATTER_COST * overflow + (overflow > 0) * lengths.size

@@ -4,6 +4,7 @@ Stored rows are ordered action by action (row `a * S + s`), so that a maximum ov
 elementwise one. A chain is the case of one action.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -48,6 +49,7 @@ def as_table(table: Any, name: str) -> Any:
 
 
 def count_actions(shape: tuple[int, ...]) -> int:
+    check_index_range(math.prod(shape[:-1]), "transition")
     if len(shape) == 3 and shape[0] != shape[2] == shape[1]:
         raise ValueError(
             f"transition has shape {shape}, which looks like [A, S, S], and the layout is [S, A, S]. "

@@ -5,7 +5,7 @@ import scipy.sparse as sp
 import mgjax as mg
 from mgjax import problems
 from mgjax._coarsening import classical
-from tests.references import assert_close
+from tests.references import assert_close, dense
 
 EXAMPLE = (
     np.array(
@@ -39,8 +39,8 @@ def test_the_thesis_worked_example(x64):
         [-0.3, -0.3, 0.8029, -0.0771],
         [-0.27, 0, -0.54, 1],
     ]
-    np.testing.assert_allclose(hierarchy.interpolators[0].todense(), interpolator, atol=5e-5)
-    np.testing.assert_allclose(hierarchy.operators[1].todense(), operator, atol=5e-5)
+    np.testing.assert_allclose(dense(hierarchy.interpolators[0]), interpolator, atol=5e-5)
+    np.testing.assert_allclose(dense(hierarchy.operators[1]), operator, atol=5e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -79,7 +79,7 @@ def test_strict_aggregation_keeps_a_chain_on_every_level(x64, discount):
         assert_close(transition.sum(axis=1) + model.termination, np.ones(model.num_states), 1e-12)
         assert_close(
             np.eye(model.num_states) - np.reshape(model.discount, (-1, 1)) * transition,
-            operator.todense(),
+            dense(operator),
             1e-12,
         )
     with pytest.raises(ValueError, match="StrictAggregation"):
@@ -90,6 +90,4 @@ def test_the_pseudo_inverse_restrictor_inverts_overlapping_interpolation(x64):
     hierarchy = mg.build_hierarchy(
         problems.random_walk(20), mg.RugeStuben(restriction="pseudo-inverse"), max_levels=2
     )
-    assert_close(
-        hierarchy.restrictors[0].todense(), np.linalg.pinv(hierarchy.interpolators[0].todense()), 1e-12
-    )
+    assert_close(dense(hierarchy.restrictors[0]), np.linalg.pinv(dense(hierarchy.interpolators[0])), 1e-12)

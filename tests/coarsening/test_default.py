@@ -6,7 +6,7 @@ from experiments.benchmarks.models import CHAINS, OTHER_CHAINS
 from mgjax import problems
 from mgjax._coarsening.independent import colour
 from mgjax._planning.system import host_chain
-from tests.references import assert_close
+from tests.references import assert_close, dense
 
 MODELS = CHAINS | OTHER_CHAINS
 
@@ -33,13 +33,13 @@ def test_groups_that_mix_fast_become_single_states():
 def test_every_level_is_a_galerkin_product_and_an_m_matrix(x64):
     hierarchy = mg.build_hierarchy(problems.maze_walk(45))
     assert {level.eliminates for level in hierarchy.levels[:-1]} == {True, False}
-    operators = [np.asarray(operator.todense()) for operator in hierarchy.operators]
+    operators = [dense(operator) for operator in hierarchy.operators]
     for k, (restrictor, interpolator) in enumerate(
         zip(hierarchy.restrictors, hierarchy.interpolators, strict=True)
     ):
         coarse = operators[k + 1]
         assert_close(
-            np.asarray(restrictor.todense()) @ operators[k] @ np.asarray(interpolator.todense()),
+            dense(restrictor) @ operators[k] @ dense(interpolator),
             coarse,
             1e-10,
         )

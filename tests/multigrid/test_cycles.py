@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 import mgjax as mg
 from mgjax import problems
-from tests.references import assert_close, direct_value
+from tests.references import assert_close, dense, direct_value
 
 
 def system(mrp):
@@ -67,7 +67,7 @@ def test_cycles_match_a_plain_recursion(x64, shape):
     mrp = problems.swirl(7, 0.95, diffusion=0.5)
     hierarchy = mg.build_hierarchy(mrp, mg.RugeStuben(), max_levels=3, cycle=mg.Cycle(shape, 2, 1))
     parts = [
-        [np.asarray(part.todense()) for part in parts]
+        [dense(part) for part in parts]
         for parts in (hierarchy.operators, hierarchy.restrictors, hierarchy.interpolators)
     ]
     assert_close(hierarchy.cycle(mrp.reward), plain_cycle(shape, *parts, np.asarray(mrp.reward)), 1e-10)

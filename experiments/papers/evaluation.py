@@ -64,7 +64,10 @@ def draw_effort(runs: dict[int, dict[str, Curve]], label: str, scale: str, outpu
         right.plot(list(runs), [run[method][1][-1] for run in runs.values()], "o-")
     left.set(xlabel=label, xscale=scale, yscale="log", ylabel="iterations to a residual of 1e-10")
     right.set(xlabel=label, xscale=scale, yscale="log", ylabel="computational units")
-    left.legend()
+    for panel in (left, right):
+        panel.set_xticks(list(runs), list(runs))
+        panel.set_xticks([], minor=True)
+    figure.legend(loc="outside right center")
     save(figure, output, name)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mgjax._core.errors import is_traced
 
-SMALL_ARRAY = 20_000
+SMALL_ARRAY = 4096
 
 
 def jit_by_size(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,9 +19,10 @@ def jit_by_size(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        if is_traced(arguments) or max(map(np.size, jax.tree.leaves(arguments))) > SMALL_ARRAY:
+        if is_traced(arguments):
             return optimised(*arguments)
-        with jax.core.eval_context():  # compiler options are refused inside another trace
-            return plain(*arguments)
+        small = max(map(np.size, jax.tree.leaves(arguments))) <= SMALL_ARRAY
+        with jax.core.eval_context():  # concrete in, concrete out, even while something else is traced
+            return (plain if small else optimised)(*arguments)
 
     return call

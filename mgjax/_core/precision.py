@@ -24,7 +24,7 @@ def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes."""
     leaves, tree = jax.tree.flatten(arguments)
     if not is_traced(leaves):
-        with jax.enable_x64(True), jax.core.eval_context():
+        with jax.enable_x64(True):
             return _direct(function)(*arguments)
     flat = _flattened(function, tree)
     leaves = [jax.numpy.asarray(leaf) for leaf in leaves]

@@ -77,7 +77,9 @@ def run_concrete(
         value, policy, bound = point.value, point.policy, point.excess / leak
     else:
         try:
-            search = Undiscounted(temperature, None if newton else method, rtol, int(goal.max_cycles), watch)
+            search = Undiscounted(
+                temperature, None if newton else method, rtol, int(goal.max_cycles), watch, stride
+            )
             value, policy, bound, iterations = search.solve(table.mdp, hierarchy)
         except EndlessError as error:
             if throw:

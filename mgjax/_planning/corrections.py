@@ -19,7 +19,7 @@ from mgjax._planning.goal import Goal
 
 RESTART = 10
 # A restart is slow, or has stalled, if it leaves these shares of the residual.
-SLOW, STALLED = 0.03, 0.3
+SLOW, STALLED = 0.03, 0.1
 REFRESHES_WHEN_SLOW = 4
 
 

@@ -6,7 +6,7 @@ TU < U, so no policy earns more than U. The optimal value lies between them.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -78,6 +78,7 @@ class Undiscounted:
     rtol: float
     max_iterations: int
     watch: Callable[[Progress], None] | None
+    stride: int
     solver: Adaptive = field(default_factory=lambda: Adaptive(Newton(exact=True)))
 
     def solve(self, mdp: MDP, hierarchy: Hierarchy | None) -> Bracket:
@@ -88,9 +89,18 @@ class Undiscounted:
         if self.temperature is not None:
             return self._bracket(_end_free_loops(graph, inside), hierarchy)
         reduction = Reduction(graph, labels, inside)
-        best = self._bracket(Graph(reduction.mdp), None)
-        high, low = (np.asarray(part).take(reduction.root) for part in best.value)
-        return best._replace(value=(high, low), policy=reduction.restore(np.asarray(best.policy)))
+
+        def restored(result: Any) -> Any:
+            value = tuple(np.asarray(part).take(reduction.root) for part in result.value)
+            return result._replace(value=value, policy=reduction.restore(np.asarray(result.policy)))
+
+        watch = self.watch
+        search = (
+            replace(self, watch=lambda seen: watch(seen._replace(point=restored(seen.point))))
+            if watch
+            else self
+        )
+        return restored(search._bracket(Graph(reduction.mdp), None))
 
     def _with_bonus(
         self, graph: Graph, bonus: float, progress: Progress, allowance: int
@@ -114,7 +124,7 @@ class Undiscounted:
         if self.method is not None:
             limit = min(self.max_iterations // 2, 10 * graph.mdp.num_states + 1000)
             progress = methods.iterate(
-                self.method, table, progress, lambda at: rtol * at.size, limit, self.watch
+                self.method, table, progress, lambda at: rtol * at.size, limit, self.watch, self.stride
             )
         if not hard or self.method is None or graph.closed(progress.point.policy).any():
             progress = _with_policy(progress, policy if hard else methods.uniform_policy(graph.mdp).T)

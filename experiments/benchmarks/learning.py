@@ -164,7 +164,8 @@ def row(name: str, num_seeds: int, num_steps: int, ours: Callable, theirs: Calla
 
 def compare(case: Case, num_seeds: int, repeats: int, also_in_bulk: bool) -> Iterator[Row]:
     key, world = jax.random.key(0), case.world
-    every = max(100, case.transitions // num_seeds // NUM_RECORDS)
+    # With few seeds the peer is several times slower, so it gets fewer transitions.
+    every = max(50, case.transitions // max(num_seeds, 20) // NUM_RECORDS)
     num_steps, keys = every * NUM_RECORDS, jax.random.split(key, num_seeds)
 
     def ours():
@@ -204,7 +205,7 @@ def compare_q(num_seeds: int, repeats: int) -> Row:
 
 def measure(quick: bool) -> list[Row]:
     """The quick form gives TD(0) and S-MGTD(0) both numbers of seeds, and the other learners the larger."""
-    rows, repeats = [], 1 if quick else 3
+    rows, repeats = [], 1 if quick else 2
     for case in cases():
         headline = case.name in ("TD(0)", "S-MGTD(0)")
         for num_seeds in (5, 512) if headline or not quick else (512,):

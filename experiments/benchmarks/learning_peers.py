@@ -46,15 +46,16 @@ def linear_td(active, size, discount, step_size, decay=0.0, to_finest=None) -> P
 
 def adaptive(stack: np.ndarray, discount) -> Peer:
     columns, entries = indexed(stack)
+    leaks = (1 - discount) * jnp.full(stack.shape[1], 2.0).at[: len(stack)].set(1).at[-1].set(1.5)
 
     def update(state, t, here, reward, after):
         weights, diagonal = state
         i, x, j, y = columns[here], entries[here], columns[after], entries[after]
         error = difference(weights[i] @ x, reward, discount, weights[j] @ y)
         shared = (i[:, None] == j) @ y
-        growth = (1 - discount / 2) * x**2 - discount * x * shared
+        growth = (leaks[i] + discount / 2) * x**2 - discount * x * shared
         diagonal = diagonal.at[i].add(growth).at[j].add(discount / 2 * y**2)
-        steps = 1 / (1 + diagonal[i])
+        steps = 1 / (0.1 + diagonal[i])
         return weights.at[i].add(steps * x * error / jnp.maximum(1, steps @ x**2)), diagonal
 
     return Peer((jnp.zeros(stack.shape[1]),) * 2, update, lambda state: stack @ state[0])

@@ -17,6 +17,8 @@ from mgjax.td._arguments import put
 from mgjax.td._vectors import Vector, dense, rows
 from mgjax.td.features import Features, padded_rows, read_matrix
 
+_FEW = 256  # A level with more slots stays sparse, which bounds the memory of E.
+
 
 def read_interpolators(interpolators: Sequence[Any], size: int) -> list[sp.csr_array]:
     """The interpolators on the host, finest first, checked to chain down from `size` rows."""
@@ -53,36 +55,54 @@ class Levels(Features):
     """φ(s)ᵀE, where E holds the interpolators from some levels to the finest, side by side."""
 
     finest: Features
-    indices: jax.Array  # [finest features, slots]: the rows of E, each level padded to its own width
+    indices: jax.Array  # [finest features, columns]: the rows of E, each level padded to its own width
     entries: jax.Array
     widths: tuple[int, ...] = static()
     sizes: tuple[int, ...] = static()
+    # The later levels have fewer features than they would fill slots, so each feature gets one slot.
+    num_sparse: int = static()
 
     @staticmethod
     def of(finest: Features, matrices: Sequence[sp.csr_array]) -> "Levels":
         sizes = tuple(matrix.shape[1] for matrix in matrices)
         check_index_range(sum(sizes), "This hierarchy")
-        indices, entries = zip(*(padded_rows(matrix, "An interpolator") for matrix in matrices), strict=True)
-        shifted = np.hstack(
-            [block + start for block, start in zip(indices, np.cumsum((0, *sizes)), strict=False)]
+        blocks = [padded_rows(matrix, "An interpolator") for matrix in matrices]
+        num_sparse = len(blocks)
+        while (
+            num_sparse > 1
+            and sizes[num_sparse - 1] < finest.num_slots * blocks[num_sparse - 1][1].shape[1] < _FEW
+        ):
+            num_sparse -= 1
+            full = matrices[num_sparse].toarray()
+            blocks[num_sparse] = np.indices(full.shape)[1], full
+        indices = np.hstack(
+            [block[0] + start for block, start in zip(blocks, np.cumsum((0, *sizes)), strict=False)]
         )
-        widths = tuple(block.shape[1] for block in entries)
-        tables = put(shifted, np.int32), put(np.hstack(entries))
-        return Levels(sum(sizes), finest.num_states, finest, *tables, widths, sizes)
+        tables = put(indices, np.int32), put(np.hstack([block[1] for block in blocks]))
+        widths = tuple(block[1].shape[1] for block in blocks)
+        return Levels(sum(sizes), finest.num_states, finest, *tables, widths, sizes, num_sparse)
 
     def __call__(self, observation: Any) -> Vector:
         fine = self.finest(observation)
         if fine.indices is None:
             terms = self.entries * fine.values[:, None]
             return dense(jnp.zeros(self.num_features, terms.dtype).at[self.indices].add(terms))
+        indices, values = (
+            rows(self.indices, fine.indices),
+            rows(self.entries, fine.indices) * fine.values[:, None],
+        )
         # Transposed, so that each level's slots are adjacent.
-        values = rows(self.entries, fine.indices).T * fine.values
-        return Vector(rows(self.indices, fine.indices).T.ravel(), values.ravel(), self.num_features)
+        split = sum(self.widths[: self.num_sparse])
+        indices = jnp.concatenate([indices[:, :split].T.ravel(), indices[0, split:]])
+        values = jnp.concatenate([values[:, :split].T.ravel(), values[:, split:].sum(axis=0)])
+        return Vector(indices, values, self.num_features)
 
     def _slots(self, vector: Vector) -> tuple[int, ...]:
+        """How many slots of a vector each level has."""
         if vector.indices is None:
             return self.sizes
-        return tuple(width * len(vector.indices) // sum(self.widths) for width in self.widths)
+        sparse, full = self.widths[: self.num_sparse], self.widths[self.num_sparse :]
+        return tuple(width * (len(vector.indices) - sum(full)) // sum(sparse) for width in sparse) + full
 
     def entries_at(self, vector: Vector, other: Vector) -> jax.Array:
         """The entries of `vector` at the slots of `other`, with repeats added up."""
@@ -92,13 +112,13 @@ class Levels(Features):
             return vector.values
         # Only slots of one level can meet, and levels of one width are compared at once.
         parts, start = [], 0
-        for width, run in groupby(self._slots(vector)):
+        for width, run in groupby(self._slots(vector)[: self.num_sparse]):
             end = start + width * len(list(run))
             slots = vector.indices, vector.values, other.indices
             own, values, wanted = (array[start:end].reshape(-1, width, 1) for array in slots)
             parts.append(jnp.where(own == wanted.swapaxes(1, 2), values, 0).sum(axis=1).ravel())
             start = end
-        return jnp.concatenate(parts)
+        return jnp.concatenate([*parts, vector.values[start:]])
 
     def level_of(self, vector: Vector) -> np.ndarray:
         """The level of each slot of a vector."""

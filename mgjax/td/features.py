@@ -33,6 +33,11 @@ class Features:
     def __call__(self, observation: Any) -> Vector:
         raise NotImplementedError
 
+    @property
+    def num_slots(self) -> int:
+        """How many entries a vector stores, if known. It only guides the layout of coarse levels."""
+        return 1
+
     def pair(self, transition: Transition) -> tuple[Vector, Vector]:
         """φ(s) and φ(s'). Whatever follows a termination counts as zero."""
         after = self(transition.next_observation)
@@ -118,6 +123,10 @@ class Table(Features):
     indices: jax.Array | None
     entries: jax.Array
 
+    @property
+    def num_slots(self) -> int:
+        return self.entries.shape[1]
+
     def __call__(self, observation: Any) -> Vector:
         index, one = _state_index(observation, self.num_states)
         indices = None if self.indices is None else row(self.indices, index)
@@ -183,6 +192,10 @@ class TileCoding(Features):
     scale: jax.Array
     offsets: jax.Array  # [tilings, dimensions], in tiles
     tiles: tuple[int, ...] = static()
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.offsets)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ def plain_simultaneous(transitions, phi, interpolators, step_sizes, decay):
         trace = trace + x
         if step_sizes is None:
             faded = (1 - decay * g) * trace
-            leak = np.repeat([1, 2, 1.5], sizes) * (1 - g)
+            leak = np.repeat([1, *[2] * (len(sizes) - 2), 1.5], sizes) * (1 - g)
             diagonal = diagonal + leak * abs(trace * x) + g / 2 * (1 + decay) * (faded - y) ** 2
             alpha = 1 / (0.1 + diagonal)
             alpha = alpha / max(1, alpha @ (faded * trace))

@@ -72,6 +72,21 @@ def test_coarse_levels_of_a_tile_coding_represent_planes():
     assert_allclose(features.values(first @ (x + 2 * y) / 4, points), points @ [1, 2], atol=3 / 64)
 
 
+def test_multigrid_on_tiles_matches_a_plain_loop(case, plain):
+    """Tilings share coarse features: the first coarse level stays sparse, and the rest are merged."""
+    features, old = td.tile_coding([0, 0], [1, 1], 8, 4), case.transitions
+    points, interpolators = np.random.default_rng(0).random((12, 2)), td.grid_interpolators(features)
+    transitions = td.Transition(
+        points[old.observation], old.reward, old.discount, points[old.next_observation], old.done
+    )
+    learner = td.SimultaneousMultigridTD(features, interpolators)
+    assert learner.levels.num_sparse == 2
+    expected = plain.simultaneous(
+        old, features.to_scipy(points).toarray(), list(map(to_numpy, interpolators)), None, 0
+    )
+    assert_allclose(td.replay(learner, transitions)[1], expected[-1:], atol=1e-10)
+
+
 def test_features_are_differentiable_in_a_traced_matrix():
     slope = jax.jit(jax.grad(lambda matrix: td.matrix_features(matrix).values(jnp.array([2.0, 3.0])).sum()))
     assert_array_equal(slope(jnp.ones((3, 2))), [[2, 3]] * 3)

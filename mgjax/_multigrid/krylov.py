@@ -13,6 +13,9 @@ from mgjax._core.operators import ratio
 
 Map = Callable[[jax.Array], jax.Array]
 
+# The share of the squared residual that a step must remove to count as progress.
+PROGRESS = 0.3
+
 _matmul = partial(jnp.matmul, precision="highest")
 
 
@@ -21,6 +24,7 @@ class _State(NamedTuple):
     taken: jax.Array  # under vmap, a member that is done takes no more steps
     active: jax.Array
     residual: jax.Array
+    source: jax.Array  # what the next direction is made from
     directions: jax.Array
     images: jax.Array  # orthonormal; row k is the image of `mixing[k] @ directions`
     mixing: jax.Array
@@ -38,7 +42,7 @@ def minimise_residual(
     """
 
     def advance(state: _State) -> _State:
-        direction = precondition(state.residual)
+        direction = precondition(state.source)
         image = apply(direction)
         overlap = _matmul(state.images, image)
         image -= _matmul(overlap, state.images)
@@ -47,12 +51,16 @@ def minimise_residual(
         mixing = scale * ((jnp.arange(size) == state.step) - _matmul(overlap.astype(float), state.mixing))
         length = _matmul(image, state.residual)
         residual = state.residual - length * image
+        # After a step that gains little, the residual would give nearly the same direction again, and
+        # rounding would swamp the difference. The new image does not (Jiránek & Rozložník, 2010).
+        source = jnp.where(length**2 > PROGRESS * _matmul(state.residual, state.residual), residual, image)
         taken = state.taken + state.active
         return _State(
             state.step + 1,
             taken,
             state.active & ~done(residual) & (taken < max_steps),
             residual,
+            source,
             lax.dynamic_update_index_in_dim(state.directions, direction, state.step, 0),
             lax.dynamic_update_index_in_dim(state.images, image, state.step, 0),
             lax.dynamic_update_index_in_dim(state.mixing, mixing, state.step, 0),
@@ -61,7 +69,7 @@ def minimise_residual(
 
     zero, basis = jnp.int32(0), jnp.zeros((size, *residual.shape), residual.dtype)
     start = _State(
-        zero, zero, max_steps > 0, residual, basis, basis, jnp.zeros((size, size)), jnp.zeros(size)
+        zero, zero, max_steps > 0, residual, residual, basis, basis, jnp.zeros((size, size)), jnp.zeros(size)
     )
     end = lax.while_loop(lambda state: batch_any(state.active) & (state.step < size), advance, start)
     correction = sum(end.coefficients[k] * end.directions[k].astype(float) for k in range(size))

@@ -5,6 +5,7 @@ keeps three digits.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax.td._loops.native import in_turn
 
-_NUM_REFINEMENTS = 8
+_MAX_REFINEMENTS = 8
 
 
 def _two_sum(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -47,14 +48,21 @@ def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     for term in terms[1:]:
         matrix, error = _two_sum(matrix, term)
         rest += error
+    epsilon = jnp.finfo(matrix.dtype).eps
     # The shift keeps dependent features, as in tile coding, from amplifying rounding. Refinement undoes it.
-    factors = lu_factor(matrix + jnp.diag(2 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix))))
+    factors = lu_factor(matrix + jnp.diag(2 * epsilon * abs(jnp.diag(matrix))))
     leading, trailing = _halves(matrix)
 
-    def refine(solution: jax.Array, _: None) -> tuple[jax.Array, None]:
+    def refine(solution: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
         first, second = _halves(solution)
         total, error = _sum_columns(leading.T * first[:, None])
         small = (leading * second + (trailing + rest) * solution).sum(axis=1)
-        return solution + lu_solve(factors, ((right - total) - error) - small), None
+        correction = lu_solve(factors, ((right - total) - error) - small)
+        # Errors fall geometrically, so after a correction of √ε the next would be lost in rounding.
+        return solution + correction, abs(correction).max() > epsilon**0.5 * abs(solution).max()
 
-    return lax.scan(refine, jnp.zeros_like(right), length=_NUM_REFINEMENTS)[0]
+    def refine_if_needed(state: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, None]:
+        return lax.cond(state[1], refine, lambda *same: same, *state), None
+
+    start = lu_solve(factors, right), jnp.ones((), bool)
+    return lax.scan(refine_if_needed, start, length=_MAX_REFINEMENTS)[0][0]

@@ -11,6 +11,7 @@ from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._loops.native import unless_batched
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
+_FEW_ROWS = 4
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -91,7 +92,16 @@ class Vector:
 
     def dot(self, array: jax.Array) -> jax.Array:
         """The product with a dense [size] or [size, n] array."""
-        return (self.pick(array) * self.values.reshape(-1, *(1,) * (array.ndim - 1))).sum(axis=0)
+        if array.ndim == 1:
+            return (self.pick(array) * self.values).sum()
+        if (
+            self.indices is not None and len(self.indices) <= _FEW_ROWS
+        ):  # Slices vectorise; a gather does not.
+            terms = [
+                row(array, index) * value for index, value in zip(self.indices, self.values, strict=True)
+            ]
+            return sum(terms[1:], terms[0])
+        return jnp.matmul(self.values, self.pick(array), precision="highest")
 
     def add_to(self, array: jax.Array) -> jax.Array:
         if self.indices is None:
@@ -138,13 +148,21 @@ class Sum:
 
     def at(self, vector: Vector) -> jax.Array:
         """The entries that belong to the slots of `vector`."""
-        return vector.pick(self.parts, axis=1)[0]
+        parts = vector.pick(self.parts, axis=1)
+        return parts[0] + parts[1]
 
     def dot(self, vector: Vector) -> jax.Array:
         return (self.at(vector) * vector.values).sum()
 
-    def add(self, vector: Vector) -> "Sum":
-        """Add a vector, in time proportional to its slots."""
+    def add(self, vector: Vector, active: Vector | None = None) -> "Sum":
+        """Add a vector, in time proportional to its slots.
+
+        A dense vector that is large only where `active` has lately been, as a trace is, takes one pass
+        in place: it joins the remainders, and only those of the active slots are carried over.
+        """
+        if vector.indices is None and active is not None and active.indices is not None:
+            parts = lax.dynamic_update_slice(self.parts, self.parts[1:] + vector.values, (1, 0))
+            return Sum(parts)._add((active.indices,), jnp.zeros_like(active.values))
         return self._add((vector.indices,), vector.values)
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from mgjax._core.convert import float_dtype
+
 # XLA hands larger operations to a library or to its thread pool, and a native loop can call neither.
 MAX_OPERAND = 4095
 MAX_WORK = 16384
@@ -43,6 +45,14 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
+def _is_vector_times_matrix(equation: Any) -> bool:
+    """The one product that XLA writes out itself."""
+    if equation.primitive.name != "dot_general":
+        return False
+    kinds = [(variable.aval.ndim, variable.aval.dtype) for variable in (*equation.invars, *equation.outvars)]
+    return kinds == [(ndim, float_dtype()) for ndim in (1, 2, 1)]
+
+
 def _is_small(jaxpr: Any) -> bool:
     work = 0
     for equation in equations(jaxpr):
@@ -53,7 +63,7 @@ def _is_small(jaxpr: Any) -> bool:
             touched = equation.outvars
         elif name == "dynamic_update_slice":
             touched = equation.invars[1:]
-        elif name in _COMPUTING:
+        elif name in _COMPUTING or _is_vector_times_matrix(equation):
             touched = [*equation.invars, *equation.outvars]
         else:
             return False

@@ -177,7 +177,7 @@ class MultigridQ(Learner):
         best = self.simulator.action_values(state, transition.next_observation).max()
         error = transition.temporal_difference(state.weights.dot(here), best)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error))
+        weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error), here)
         return self._refine_if_due(State(weights, trace, state.step + 1, state.memory))
 
     def estimate(self, state: State) -> jax.Array:

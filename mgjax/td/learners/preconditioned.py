@@ -43,4 +43,4 @@ class PreconditionedTD(TD):
 
     def _change(self, direction: Vector, amount: jax.Array) -> Vector:
         by_level = direction.dot(self.blocks.reshape(direction.size, -1)).reshape(-1, direction.size)
-        return dense(dense(amount.reshape(-1)).dot(by_level))
+        return dense((amount.reshape(-1, 1) * by_level).sum(axis=0))

@@ -79,7 +79,7 @@ class SimultaneousMultigridTD(Learner):
             diagonal = state.memory.add(growth)
             steps = 1 / (_PRIOR + diagonal.at(direction))
             steps /= jnp.maximum(1, (steps * squares).sum())
-        return State(state.weights.add(direction * (steps * error)), trace, state.step + 1, diagonal)
+        return State(state.weights.add(direction * (steps * error), here), trace, state.step + 1, diagonal)
 
     def _curvature(
         self, here: Vector, after: Vector, direction: Vector, transition: Transition

@@ -46,7 +46,7 @@ class TD(Learner):
         error = state.temporal_difference(here, after, transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition, self.replacing)
         change = self._change(direction, step_size_at(self.step_size, state.step) * error)
-        return State(state.weights.add(change), trace, state.step + 1)
+        return State(state.weights.add(change, here), trace, state.step + 1)
 
     def _change(self, direction: Vector, amount: jax.Array) -> Vector:
         return direction * amount

@@ -64,10 +64,8 @@ class BoltzmannSimulator(Simulator):
 
     def action_values(self, learner_state: Any, state: jax.Array) -> jax.Array:
         """The learner's row for a state, with -inf for actions that its level forbids."""
-        first = state * self.num_actions
-        values = jax.lax.dynamic_slice(
-            learner_state.weights.parts, (jnp.zeros_like(first), first), (1, self.num_actions)
-        )[0]
+        parts, first = learner_state.weights.parts, state * self.num_actions
+        values = jax.lax.dynamic_slice_in_dim(parts, first, self.num_actions, axis=1).sum(axis=0)
         index = learner_state.memory.level * self.allowed.shape[1] + state
         return jnp.where(row(self.allowed.reshape(-1, self.num_actions), index), values, -np.inf)
 

@@ -57,6 +57,9 @@ class Operator:
 
         return self.leak * vector + self.layout.sum_rows(term, self.weights)
 
+    def transposed_product(self, vector: jax.Array) -> jax.Array:
+        return self.diagonal * vector - Matrix(self.layout, self.weights).T @ vector
+
     @property
     def size(self) -> int:
         return self.layout.shape[0]

@@ -13,6 +13,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from mgjax._core.batching import vmap_in_parts
 from mgjax._core.compiling import jit_by_size
 from mgjax._core.errors import is_traced
 
@@ -43,7 +44,7 @@ _direct = functools.cache(jit_by_size)
 
 @functools.lru_cache(maxsize=256)
 def _batched(function: Any, axes: tuple[int | None, ...]) -> Any:
-    return jax.jit(jax.vmap(function, axes))
+    return jax.jit(vmap_in_parts(function, axes))
 
 
 @_primitive.def_impl

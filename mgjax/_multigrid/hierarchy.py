@@ -13,7 +13,7 @@ from mgjax._core.operators import Matrix, astype
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax._multigrid.cycles import Cycle, count_operations, run_cycle
 from mgjax._multigrid.level import Level
-from mgjax._multigrid.smoothers import FineRelaxation, Jacobi
+from mgjax._multigrid.smoothers import FineRelaxation
 
 
 @pytree
@@ -99,26 +99,6 @@ def precondition(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:
     residual = residual if hierarchy.before is None else hierarchy.before @ residual
     correction = run_cycle(hierarchy.schedule, hierarchy.levels, residual)
     return correction if hierarchy.after is None else hierarchy.after @ correction
-
-
-@jax.custom_batching.custom_vmap
-def precondition_each(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:
-    """`precondition`, without derivatives, and faster for many residuals under `vmap`."""
-    return precondition(hierarchy, residual)
-
-
-@precondition_each.def_vmap
-def _(size: int, batched: Any, hierarchy: Hierarchy, residual: jax.Array) -> tuple[jax.Array, bool]:
-    elementwise = all(isinstance(level.relax, Jacobi | FineRelaxation) for level in hierarchy.levels)
-    if any(jax.tree.leaves(batched[0])) or not elementwise:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, batched)
-        return jax.vmap(precondition, tuple(axes))(hierarchy, residual), True
-
-    # With the batch on the last axis, one index fetches a whole row of numbers. `vmap` would put it first.
-    def widen(leaf: jax.Array) -> jax.Array:
-        return leaf[:, None] if leaf.ndim == 1 and not jnp.issubdtype(leaf.dtype, jnp.integer) else leaf
-
-    return precondition(jax.tree.map(widen, hierarchy), residual.T).T, True
 
 
 @jax.jit

@@ -32,18 +32,22 @@ class _State(NamedTuple):
 
 
 def minimise_residual(
-    apply: Map, precondition: Map, residual: jax.Array, done: Map, max_steps: jax.Array, size: int
+    search: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    residual: jax.Array,
+    done: Map,
+    max_steps: jax.Array,
+    size: int,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The combination of up to `size` preconditioned residuals that leaves the least residual.
 
+    `search` gives a preconditioned vector and its image under the matrix.
     The residual never grows, so a cycle that would diverge alone is safe here, and the preconditioner
     need not be linear. It works in the residual's dtype, but adds the directions up in float64: they
     are large beside their images. Returns the correction, the steps taken and the residual left.
     """
 
     def advance(state: _State) -> _State:
-        direction = precondition(state.source)
-        image = apply(direction)
+        direction, image = search(state.source)
         overlap = _matmul(state.images, image)
         image -= _matmul(overlap, state.images)
         scale = jnp.where(state.active, ratio(1, jnp.sqrt(_matmul(image, image))), 0)

@@ -1,6 +1,7 @@
 """Rough solves of the residual equation, by a dense LU or by multigrid. Nothing proved rests on them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from mgjax._core.batching import batch_any
+from mgjax._core.batching import batch_any, in_blocks
+from mgjax._core.layout import Padded
 from mgjax._core.limits import check_memory
-from mgjax._core.operators import Matrix, Operator, astype, ratio
+from mgjax._core.operators import Operator, astype, ratio
 from mgjax._core.pytree import replaced
-from mgjax._multigrid.hierarchy import Hierarchy, precondition_each, transpose
+from mgjax._multigrid.hierarchy import Hierarchy, precondition, transpose
 from mgjax._multigrid.krylov import minimise_residual
 from mgjax._multigrid.refresh import load, refresh
+from mgjax._multigrid.smoothers import FineRelaxation, Jacobi
 from mgjax._planning.goal import Goal
 
 RESTART = 10
@@ -77,10 +80,18 @@ def by_multigrid(operator: Operator, weight: jax.Array, given: Hierarchy, goal: 
     model = given.levels[0].operator if given.disposable else astype(operator, dtype)
     finest = load(given, operator) if given.follows else operator
 
-    def apply(vector: jax.Array) -> jax.Array:
-        if goal.transposed:
-            return row_scale * (model.diagonal * vector - Matrix(model.layout, model.weights).T @ vector)
-        return row_scale * (model @ vector)
+    blockwise = isinstance(model.layout, Padded) and all(
+        isinstance(level.relax, Jacobi | FineRelaxation) for level in given.levels
+    )
+
+    def search(
+        matrices: tuple[Hierarchy, Operator, jax.Array], vector: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        hierarchy, model, row_scale = matrices
+        direction = precondition(hierarchy, vector / row_scale)
+        return direction, row_scale * (
+            model.transposed_product(direction) if goal.transposed else model @ direction
+        )
 
     def correct(
         effort: Effort, residual: jax.Array, reduction: jax.Array, allowed: jax.Array
@@ -94,8 +105,7 @@ def by_multigrid(operator: Operator, weight: jax.Array, given: Hierarchy, goal: 
         start = ratio(row_scale * residual, scale).astype(dtype)
         enough = jnp.maximum(reduction, 10 * jnp.finfo(dtype).eps).astype(dtype)
         correction, count, left = minimise_residual(
-            apply,
-            lambda vector: precondition_each(hierarchy, vector / row_scale),
+            partial(partial(in_blocks, search) if blockwise else search, (hierarchy, model, row_scale)),
             start,
             lambda vector: goal.norm(vector) <= enough,
             allowed,

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.operators import Matrix
 from mgjax._core.pytree import replaced
 from mgjax._models.mrp import MRP
 from mgjax._planning.residual import Pair, differences
@@ -29,7 +28,7 @@ def apply(mrp: MRP, value: Pair, problem: Problem) -> jax.Array:
     """A·value or Aᵀ·value, differentiably."""
     operator = operator_of(mrp, problem.closed)
     if problem.goal.transposed:
-        return operator.diagonal * value[0] - Matrix(operator.layout, operator.weights).T @ value[0]
+        return operator.transposed_product(value[0])
     return operator.leak * value[0] + operator.layout.sum_rows(differences(value, value), operator.weights)
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mgjax._core.batching import in_blocks
 from mgjax._core.layout import Dense, Layout, Term
 from mgjax._core.operators import Operator
 from mgjax._core.pytree import Leaf
@@ -65,6 +66,11 @@ def _split_sum(
     return total(whole) + total(lambda *arguments: term(*arguments) - whole(*arguments)), grid
 
 
+def _longest_row(layout: Layout) -> int:
+    """An upper limit that is known at compile time."""
+    return layout.shape[1] if isinstance(layout, Dense) else layout.slots.shape[0] + layout.overflow_rows.size
+
+
 def row_residual(
     layout: Layout, weights: jax.Array, leak: jax.Array, rhs: jax.Array, own: Pair, successor: Pair
 ) -> tuple[jax.Array, jax.Array]:
@@ -78,9 +84,7 @@ def row_residual(
         return weight * (high + low)
 
     magnitude = layout.sum_rows(size, weights)
-    length = (
-        layout.shape[1] if isinstance(layout, Dense) else layout.slots.shape[0] + layout.overflow_rows.size
-    )
+    length = _longest_row(layout)
     if length <= SHORT_ROW:
         flow, inexact = layout.sum_rows(term, weights), magnitude
     else:
@@ -92,7 +96,15 @@ def row_residual(
 
 def residual(operator: Operator, rhs: jax.Array, value: Pair) -> tuple[jax.Array, jax.Array]:
     """rhs - A·value, and how far off each entry may be."""
-    return row_residual(operator.layout, operator.weights, operator.leak, rhs, value, value)
+
+    def compute(operator: Operator, vectors: Any) -> tuple[jax.Array, jax.Array]:
+        return row_residual(
+            operator.layout, operator.weights, operator.leak, vectors[0], vectors[1], vectors[1]
+        )
+
+    if _longest_row(operator.layout) > SHORT_ROW or isinstance(operator.layout, Dense):
+        return compute(operator, (rhs, value))
+    return in_blocks(compute, operator, (rhs, value))
 
 
 def transposed_residual(operator: Operator, rhs: jax.Array, value: Pair) -> tuple[jax.Array, jax.Array]:

@@ -124,7 +124,7 @@ def _balance(chain: sp.csr_array) -> np.ndarray:
     likely = np.ones(size)
     for _ in range(100):
         likely = (likely + likely @ chain) / 2
-    home = np.eye(1, size, likely.argmax())[0]
+    home = np.eye(1, size, int(likely.argmax()))[0]
     away = sp.coo_array(chain @ sp.diags_array(1 - home))
     bandwidth = np.max(abs(away.row - away.col), where=home[away.row] == 0, initial=0)
     if size * float(bandwidth) ** 2 <= _DIRECT_WORK:

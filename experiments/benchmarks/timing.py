@@ -51,7 +51,7 @@ def in_process(
     Its first yield only says that it is ready, and has no limit.
     """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    context.set_forkserver_preload(["__main__", "pyamg"])
+    context.set_forkserver_preload(["experiments.benchmarks.composing", "pyamg"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(sender, job, arguments))
     process.start()

@@ -16,7 +16,8 @@ from mgjax._coarsening.elimination import eliminable, eliminate
 from mgjax._coarsening.mixing import mixed_groups
 from mgjax._coarsening.pairing import pair
 
-COARSEST_SIZE = 256
+# OpenBLAS inverts a larger matrix on many threads, which then spin and take cores from the solve.
+COARSEST_SIZE = 99
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.
 FAST_LEAK = 0.09
 # Stands for a weight that is zero now, so that SciPy keeps its place for other models.

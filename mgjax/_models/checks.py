@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mgjax._core.convert import as_numpy, float_dtype
+from mgjax._core.convert import as_numpy, float_dtype, is_sparse
 from mgjax._core.errors import is_traced
+from mgjax._core.limits import check_memory
 from mgjax._models.process import Horizon
 
 # A row sum this close to 1 is rounding, and counts as exactly 1.
@@ -20,6 +21,11 @@ ROW_SUM_TOLERANCE = 1e-5
 
 def as_floats(array: Any, name: str) -> Any:
     """float64 NumPy if concrete; a JAX array of the current float dtype if traced."""
+    if is_sparse(array):
+        check_memory(
+            8.0 * np.prod(array.shape, dtype=float), f"{name}, which is held dense,", "Check its shape"
+        )
+        array = array.todense()
     return jnp.asarray(array, float_dtype()) if is_traced(array) else as_numpy(array, name)
 
 

@@ -9,9 +9,10 @@ import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
 from mgjax._core.compiling import jit_by_size
+from mgjax._core.convert import as_csr, is_sparse
 from mgjax._core.errors import is_traced
 from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into
-from mgjax._core.pytree import assemble, assign, pytree, replaced
+from mgjax._core.pytree import assemble, assign, pytree, replaced, static
 from mgjax._models import checks, transitions
 from mgjax._models.gymnasium import read_table
 from mgjax._models.mrp import MRP
@@ -36,9 +37,11 @@ class MDP(Process):
         termination: [S, A], the chance of ending the episode.
     """
 
-    permitted: jax.Array  # `allowed` as given, and the row is valid; a reward cannot change it
+    permitted: jax.Array  # `allowed` as given
+    emptied: jax.Array  # the rows of forbidden actions that were invalid
     chain_layout: Layout  # all actions' successors together: every policy's chain has this layout
     chain_places: jax.Array | None  # where each stored entry lands in it
+    per_transition: bool = static()  # how the reward was given
 
     def __init__(
         self, transition: Any, reward: Any, discount: Any, allowed: Any = None, substochastic: bool = False
@@ -50,39 +53,37 @@ class MDP(Process):
         if allowed.shape != shape:
             raise ValueError(f"allowed must have shape {shape}, not {allowed.shape}.")
         reward = transitions.as_table(reward, "reward")
-        matters = (
-            allowed & (_per_action(reward, shape) != -np.inf) if _is_per_action(reward, shape) else allowed
+        fields, valid = transitions.read_transition(
+            table, shape, substochastic, allowed & ~_forbidden(reward, shape)
         )
-
-        fields, valid = transitions.read_transition(table, shape, substochastic, matters)
-        if is_traced(matters):
-            fields["termination"] = jnp.where(valid | ~matters, fields["termination"], jnp.nan)
         fields |= merge_actions(fields["layout"]) | checks.read_discount(discount, shape[0])
-        assign(self, substochastic=bool(substochastic), **fields, permitted=allowed & (valid | matters))
-        assign(self, reward=self._read_reward(reward))
+        assign(self, substochastic=bool(substochastic), **fields, permitted=allowed, emptied=~valid)
+        assign(self, **self._read_reward(reward))
         assign(self, **on_device(vars(self)))
 
-    def _read_reward(self, reward: Any) -> Any:
+    def _read_reward(self, table: Any) -> dict[str, Any]:
         shape = (self.num_states, self.num_actions)
-        if _is_per_action(reward, shape):
-            reward = _per_action(reward, shape)
-        elif reward.shape in (self.layout.shape, (*shape, shape[0])):
-            entries = transitions.entry_rewards(reward, self.layout, self.num_actions)
+        forbidden, per_transition = _forbidden(table, shape), not _is_per_action(table, shape)
+        if per_transition:
+            entries = transitions.entry_rewards(table, self.layout, self.num_actions)
             reward = transitions.expected_reward(entries, self.layout, self.probabilities, shape)
         else:
-            raise ValueError(
-                f"reward must have shape {shape} (per state and action), {shape[:1]} (per state) or "
-                f"{(*shape, shape[0])} (per transition), not {reward.shape}."
-            )
-        reward = checks.round_reward(reward, self.permitted)
-        if not is_traced(reward):
-            checks.require(
-                np.isfinite(reward).any(axis=1),
-                lambda i: (
-                    f"allowed leaves no action{checks.at(i)}. Give it one that pays 0 and stays or ends."
-                ),
-            )
-        return reward
+            reward = _per_action(table, shape)
+        permitted, emptied = (
+            mask if is_traced(mask) else np.asarray(mask) for mask in (self.permitted, self.emptied)
+        )
+        reward = checks.round_reward(reward, permitted & ~forbidden)
+        revived = emptied & (reward != -np.inf)
+        if is_traced(revived):
+            return {"reward": jnp.where(revived, jnp.nan, reward), "per_transition": per_transition}
+        checks.require(
+            ~revived, lambda i: f"reward allows an action whose row is invalid{checks.at(i)}. Keep it -inf."
+        )
+        checks.require(
+            np.isfinite(reward).any(axis=1),
+            lambda i: f"allowed leaves no action{checks.at(i)}. Give it one that pays 0 and stays or ends.",
+        )
+        return {"reward": reward, "per_transition": per_transition}
 
     @classmethod
     def from_gymnasium(cls, env: Any, discount: Any) -> "MDP":
@@ -122,16 +123,21 @@ class MDP(Process):
         return follow(self, checks.read_policy(policy, allowed))
 
     def replace(self, *, transition: Any = None, reward: Any = None, discount: Any = None) -> "MDP":
-        """A copy with new parts, which may be traced. Without `reward`, the expected reward is kept."""
+        """A copy with new parts, which may be traced."""
         model = self
         if transition is not None:
+            if reward is None and self.per_transition:
+                raise ValueError("The reward is per transition, so pass reward together with transition.")
+            transition = transitions.as_table(transition, "transition")
+            if (transition.shape[-1], transitions.count_actions(transition.shape)) != self.reward.shape:
+                raise ValueError(f"transition has shape {transition.shape}, which does not fit {self}.")
             new_reward = self.reward if reward is None else reward
             model = MDP(transition, new_reward, 0.0, self.permitted, self.substochastic)
             kept = ("discount", "discount_rounding", "horizon")
             model = replaced(model, **{name: getattr(self, name) for name in kept})
         elif reward is not None:
             reward = transitions.as_table(reward, "reward")
-            model = replaced(model, **on_device({"reward": self._read_reward(reward)}))
+            model = replaced(model, **on_device(self._read_reward(reward)))
         if discount is not None:
             model = replaced(model, **on_device(checks.read_discount(discount, self.num_states)))
         return model
@@ -167,8 +173,26 @@ def _is_per_action(reward: Any, shape: tuple[int, int]) -> bool:
 
 
 def _per_action(reward: Any, shape: tuple[int, int]) -> Any:
-    reward = transitions.densified(reward).reshape(shape[0], -1)
+    reward = checks.as_floats(reward, "reward").reshape(shape[0], -1)
     return (jnp if is_traced(reward) else np).broadcast_to(reward, shape)
+
+
+def _forbidden(reward: Any, shape: tuple[int, int]) -> Any:
+    """The actions whose reward is -inf; per transition, in every entry that is given."""
+    if _is_per_action(reward, shape):
+        return _per_action(reward, shape) == -np.inf
+    if reward.shape not in ((shape[0] * shape[1], shape[0]), (*shape, shape[0])):
+        raise ValueError(
+            f"reward must have shape {shape} (per state and action), {shape[:1]} (per state) or "
+            f"{(*shape, shape[0])} (per transition), not {reward.shape}."
+        )
+    if not is_sparse(reward):
+        return (reward == -np.inf).all(axis=-1).reshape(shape)
+    if is_traced(reward):
+        return np.zeros(shape, bool)
+    matrix = as_csr(reward, "reward")
+    count = (matrix == -np.inf).sum(axis=1)
+    return ((count > 0) & (count == np.diff(matrix.indptr))).reshape(shape)
 
 
 def merge_actions(layout: Layout) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class MRP(Process):
             entries = (jnp if is_traced(entries) else np).nan_to_num(entries, posinf=0, neginf=0)
         elif reward.shape != shape:
             raise ValueError(f"reward must have shape {shape} or {self.layout.shape}, not {reward.shape}.")
-        reward = checks.round_reward(transitions.densified(reward))
+        reward = checks.round_reward(checks.as_floats(reward, "reward"))
         entries = None if entries is None else entries.astype(float_dtype())
         return on_device({"reward": reward, "entry_rewards": entries})
 

@@ -22,7 +22,9 @@ from mgjax._models import checks
 
 def is_per_action_list(table: Any) -> bool:
     """A list of matrices holds one for each action; nested lists of numbers are one array."""
-    return isinstance(table, list | tuple) and len(table) > 0 and len(getattr(table[0], "shape", ())) == 2
+    objects = isinstance(table, np.ndarray) and table.dtype == object and table.ndim == 1
+    listed = isinstance(table, list | tuple) or objects
+    return listed and any(len(getattr(part, "shape", ())) == 2 for part in table)
 
 
 def as_table(table: Any, name: str) -> Any:
@@ -192,10 +194,3 @@ def expected_reward(rewards: Any, layout: Layout, probabilities: Any, shape: tup
         weights = np.asarray(probabilities, np.float64)
         sums = layout.to_scipy(weights * np.where(weights > 0, rewards, 0)) @ np.ones(layout.shape[1])
     return sums.reshape(shape[::-1]).T
-
-
-def densified(reward: Any) -> Any:
-    """A reward per state or per action as an array, even if it came sparse."""
-    if not is_sparse(reward):
-        return reward
-    return checks.as_floats(reward.toarray() if sp.issparse(reward) else reward.todense(), "reward")

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mgjax._core.batching import batch_any
@@ -22,6 +23,8 @@ TIE = 1e-6
 def require_mdp(mdp: Any, temperature: Any = None) -> None:
     if not isinstance(mdp, MDP):
         raise TypeError(f"Expected an MDP, not {type(mdp).__name__}. For an MRP, call evaluate.")
+    if np.ndim(temperature):
+        raise ValueError("temperature must be a scalar. For several, use jax.vmap.")
     if temperature is not None and not is_traced(temperature) and not 0 < temperature < float("inf"):
         raise ValueError(f"temperature must be positive and finite, or None, not {temperature}.")
 
@@ -29,7 +32,7 @@ def require_mdp(mdp: Any, temperature: Any = None) -> None:
 def advantages(mdp: MDP, value: Any) -> jax.Array:
     """A(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s') - v(s), as [S, A]; -inf where forbidden."""
     require_mdp(mdp)
-    value = read_vector(value, "value", mdp.num_states)
+    value = read_vector(value, "value", mdp.num_states, finite=True)
     return pair_advantages(mdp, (value, jnp.zeros_like(value)))
 
 
@@ -45,14 +48,15 @@ def greedy_policy(mdp: MDP, value: Any, *, temperature: Any = None) -> jax.Array
     action that loops forever ties with the best one and yet earns nothing.
     """
     require_mdp(mdp, temperature)
+    value = read_vector(value, "value", mdp.num_states, finite=True)
     gains = advantages(mdp, value)
     if temperature is not None:
-        return soft_maximum(gains, temperature)[1]
-    if mdp.horizon != Horizon.UNBOUNDED:
-        return lax.argmax(gains, 1, jnp.int32)
-    return _greedy_towards_end(
-        *lax.stop_gradient((mdp, gains.T, read_vector(value, "value", mdp.num_states)))
-    )
+        return jnp.where(temperature > 0, soft_maximum(gains, temperature)[1], jnp.nan)
+    policy = lax.argmax(gains, 1, jnp.int32)
+    if mdp.horizon == Horizon.UNBOUNDED:
+        policy = _greedy_towards_end(*lax.stop_gradient((mdp, gains.T, value)))
+    # An invalid traced model gives an action that `under` refuses.
+    return jnp.where(jnp.isnan(gains).any(axis=1), -1, policy)
 
 
 @jax.jit
@@ -71,8 +75,8 @@ def tiled(value: Pair, num_actions: int) -> Pair:
 
 def soft_maximum(gains: jax.Array, temperature: Any, axis: int = 1) -> tuple[jax.Array, jax.Array]:
     """τ·log Σ exp(gain / τ) and softmax(gain / τ). A gain of -inf leaves no NaN in their derivatives."""
-    allowed = gains != -jnp.inf
     best = lax.stop_gradient(gains.max(axis, keepdims=True))
+    allowed = ~(gains - best < -1e3 * temperature)  # the rest underflow in any case
     odds = jnp.where(allowed, jnp.exp(jnp.where(allowed, gains - best, 0) / temperature), 0)
     total = odds.sum(axis, keepdims=True)
     return (best + temperature * jnp.log(total)).squeeze(axis), odds / total
@@ -80,21 +84,25 @@ def soft_maximum(gains: jax.Array, temperature: Any, axis: int = 1) -> tuple[jax
 
 @jax.jit
 def _greedy_towards_end(mdp: MDP, gains: jax.Array, value: jax.Array) -> jax.Array:
+    """Work backwards from the end, and take a wider view of ties only for the states still left."""
     weights, leak = weights_and_leak(mdp)
-    tolerance = TIE * abs(value).max()
-    tied = gains >= gains.max(axis=0) - tolerance
+    best, loss, widest = lax.argmax(gains, 0, jnp.int32), gains.max(axis=0) - gains, TIE * abs(value).max()
+    tied = jnp.stack(
+        [jnp.arange(len(gains))[:, None] == best, loss <= TIE * abs(value), *[loss <= widest] * 2]
+    )
+    # What cannot reach the end heads, last, for states that are worth nothing, where a loop loses nothing.
+    worthless = (jnp.arange(4) == 3)[:, None] & (abs(value) <= widest)
 
-    def settle(state: Any) -> Any:
-        policy, settled, _ = state
-        leads_on = leak + Matrix(mdp.layout, weights) @ settled.astype(weights.dtype) > 0
-        candidates = tied & leads_on.reshape(gains.shape)
-        new = candidates.any(axis=0) & ~settled
-        choice = lax.argmax(jnp.where(candidates, gains, -jnp.inf), 0, jnp.int32)
-        return jnp.where(new, choice, policy), settled | new, new.any()
+    def spread(state: Any, stage: Any) -> Any:
+        def settle(state: Any) -> Any:
+            policy, settled, _ = state
+            leads_on = leak + Matrix(mdp.layout, weights) @ settled.astype(weights.dtype) > 0
+            candidates = stage[0] & leads_on.reshape(gains.shape)
+            new = candidates.any(axis=0) & ~settled
+            choice = lax.argmax(jnp.where(candidates, gains, -jnp.inf), 0, jnp.int32)
+            return jnp.where(new, choice, policy), settled | new, new.any()
 
-    def spread(policy: jax.Array, settled: jax.Array) -> Any:
-        return lax.while_loop(lambda state: batch_any(state[2]), settle, (policy, settled, jnp.bool_(True)))
+        start = state[0], state[1] | stage[1], ~state[1].all()
+        return lax.while_loop(lambda state: batch_any(state[2]), settle, start)[:2], None
 
-    policy, settled, _ = spread(lax.argmax(gains, 0, jnp.int32), jnp.zeros(value.shape, bool))
-    # What cannot reach the end heads for states that are worth nothing, where looping loses nothing.
-    return spread(policy, settled | (abs(value) <= tolerance))[0]
+    return lax.scan(spread, (best, jnp.zeros(value.shape, bool)), (tied, worthless))[0][0]

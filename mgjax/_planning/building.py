@@ -55,6 +55,8 @@ def build_hierarchy(
     require_mrp(mrp)
     if is_traced(mrp):
         raise ValueError("build_hierarchy needs a concrete model. Call it once, outside jit, grad and vmap.")
+    if isinstance(coarsening, type | str) or len(getattr(coarsening, "shape", ())) == 2:
+        raise TypeError("coarsening must be an instance such as RugeStuben(), or a list of interpolators.")
     if max_levels is not None and max_levels < 1:
         raise ValueError(f"max_levels must be at least 1, not {max_levels}.")
     if form not in ("direct", "least-squares", "kaczmarz"):

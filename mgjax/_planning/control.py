@@ -69,7 +69,7 @@ def policy_iteration(
         evaluation: how each policy is evaluated. "auto" looks ahead by sweeps and then solves roughly
             by multigrid. "exact" is Howard's policy iteration. A number of sweeps gives modified policy
             iteration. A function from an MRP to its hierarchy gives Algorithm 4.3 of Ziv (2004).
-        max_iterations: 1,000 by default, and a million for modified policy iteration.
+        max_iterations: 1,000 more than the states by default; a million for modified policy iteration.
         throw: whether failure raises. If not, `converged` is false.
         progress: show a progress bar, which needs tqdm.
         callback: called with the value and its greedy policy after each iteration.
@@ -86,7 +86,8 @@ def policy_iteration(
             f"evaluation must be 'auto', 'exact', a number of sweeps or a function, not {evaluation!r}."
         )
     if max_iterations is None:
-        max_iterations = 10**6 if isinstance(method, methods.Modified) else 1000
+        require_mdp(mdp)
+        max_iterations = 10**6 if isinstance(method, methods.Modified) else 1000 + mdp.num_states
     return _optimise(mdp, method, hierarchy, temperature, rtol, max_iterations, throw, progress, callback)
 
 
@@ -195,7 +196,10 @@ def _describe_failure(leak: Any, relative: Any, iterations: Any, rtol: Any, max_
         )
     remedy = "Raise max_iterations."
     if iterations < max_iterations:
-        remedy = "Rounding limits the proof: raise rtol, lower the discount or enable jax_enable_x64."
+        remedy = (
+            "Rounding limits the proof: raise rtol, lower the discount or enable jax_enable_x64. If every "
+            "value is nearly 0, add a constant to the reward, since rtol is relative."
+        )
     return (
         f"Control did not converge: after {iterations} iterations the error bound is {relative:.3g} of the "
         f"value, and rtol is {rtol:.3g}. {remedy} With throw=False the best value is returned with its bound."

@@ -98,7 +98,7 @@ def inspect(table: Table, value: Pair, correction: jax.Array) -> Point:
         slack = jnp.maximum(slack, jnp.take_along_axis(rounding, policy[None], axis=0)[0])
     else:
         # The soft maximum is convex, so it falls by no more than it rises; the rest is its own rounding.
-        slack += 8 * shape[0] * UNIT_ROUNDOFF * (temperature + abs(residual))
+        slack += 8 * (2 * allowed.sum(axis=0) - 2) * UNIT_ROUNDOFF * (temperature + abs(residual))
     excess = jnp.where(table.least_leak >= 0, sup_norm(abs(residual) + slack), jnp.nan)
     return Point(value, gains, policy, residual, excess, slack.max(), sup_norm(value[0]))
 

@@ -168,7 +168,13 @@ class Reduction:
         allowed = np.concatenate([~inside, has_child.ravel(), self.member]).reshape(-1, size).T
         reward = np.where(allowed, np.pad(np.asarray(mdp.reward, float), ((0, 0), (0, 3))), -np.inf)
         termination = np.hstack([np.asarray(mdp.termination, float), np.tile([0.0, 0.0, 1.0], (size, 1))])
-        fields = {"reward": reward, "permitted": allowed, "termination": termination, "layout": layout}
+        fields = {
+            "reward": reward,
+            "permitted": allowed,
+            "emptied": ~allowed,
+            "termination": termination,
+            "layout": layout,
+        }
         self.mdp = replaced(
             mdp, **jax.device_put(fields | {"probabilities": probabilities} | merge_actions(layout))
         )

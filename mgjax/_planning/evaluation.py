@@ -85,19 +85,19 @@ def occupancy(
     The other arguments are those of `evaluate`, with errors measured in the 1-norm.
     """
     require_mrp(mrp)
-    start = read_vector(start, "start", mrp.num_states)
-    if not is_traced(start):
-        checks.require(
-            np.isfinite(start), lambda i: f"start must be finite, but is {start[i]}{checks.at(i)}."
-        )
+    start = read_vector(start, "start", mrp.num_states, finite=True)
     goal = replaced(make_goal(mrp, rtol, max_cycles), transposed=True)
     return _certified(mrp, start, hierarchy, guess, goal, throw)
 
 
-def read_vector(vector: Any, name: str, num_states: int) -> Any:
+def read_vector(vector: Any, name: str, num_states: int, finite: bool = False) -> Any:
     vector = checks.as_floats(vector, name)
     if vector.shape != (num_states,):
         raise ValueError(f"{name} must have one entry per state, shape ({num_states},), not {vector.shape}.")
+    if finite and not is_traced(vector):
+        checks.require(
+            np.isfinite(vector), lambda i: f"{name} must be finite, not {vector[i]}{checks.at(i)}."
+        )
     return vector.astype(float_dtype())
 
 

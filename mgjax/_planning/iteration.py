@@ -50,6 +50,8 @@ def iterate(mrp: MRP, method: Hierarchy | Smoother, num_cycles: int, *, guess: A
     if isinstance(method, Hierarchy):
         check_hierarchy(method, mrp.num_states)
         return _iterate(mrp, closed_states(mrp), method, guess, num_cycles)
+    if not hasattr(method, "prepare") or isinstance(method, type):
+        raise TypeError(f"method must be a hierarchy or a smoother such as Jacobi(), not {method!r}.")
     if is_traced(mrp.layout) and isinstance(method, GaussSeidel):
         raise ValueError(
             "GaussSeidel orders the entries on the host. Close over the model; do not pass it to jit."

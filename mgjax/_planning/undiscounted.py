@@ -20,7 +20,7 @@ from mgjax._planning import control_steps as steps
 from mgjax._planning.control_methods import Adaptive, Method, Newton, Progress
 from mgjax._planning.control_steps import Point, Table
 from mgjax._planning.end_components import EndlessError, Graph, Reduction
-from mgjax._planning.residual import Pair
+from mgjax._planning.residual import ROUNDINGS, UNIT_ROUNDOFF, Pair
 
 ATTEMPTS = 4
 # The iterations allowed for a change of ε alone.
@@ -137,16 +137,18 @@ class Undiscounted:
             )
             if not proved:
                 continue
-            lower, last = (
-                progress.point,
-                bonus <= 2 * CLEARANCE * progress.point.floor or attempt == ATTEMPTS - 1,
-            )
+            lower = progress.point
             # Where all actions tie, the bonus would reward dawdling for longer than float64 can count. Such
-            # plateaus mostly lie at a plain upper limit, and U may stop there.
+            # plateaus mostly lie at a plain upper limit, and U may stop there. Stopping pays the whole value
+            # at once, and so rounds more: it is tried first, and later only if ε is large enough for it.
             plateau = hard & (np.asarray(lower.value[0]) >= graph.ceiling - rtol * lower.size / 2)
+            needed = CLEARANCE * 2 * ROUNDINGS * UNIT_ROUNDOFF * np.max(graph.ceiling[plateau], initial=0)
+            if attempt > 1 and bonus < needed:
+                plateau, needed = np.zeros_like(plateau), 0
+            last = attempt == ATTEMPTS - 1 or needed <= bonus <= 2 * CLEARANCE * lower.floor
             try:
                 upper, proved = self._with_bonus(
-                    graph.stopped(plateau, graph.ceiling), bonus, progress, NEARBY
+                    graph.stopped(plateau, graph.ceiling), max(bonus, needed), progress, NEARBY
                 )
             except EndlessError:
                 if last:

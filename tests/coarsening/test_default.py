@@ -16,7 +16,7 @@ def test_the_hierarchy_stays_in_proportion_to_the_model(name):
     mrp = MODELS[name](20_000)
     hierarchy = mg.build_hierarchy(mrp)
     assert hierarchy.operator_complexity < 3.5
-    assert hierarchy.levels[-1].operator.size <= 256
+    assert hierarchy.levels[-1].operator.size <= 99
     assert sum(level.operator.layout.size for level in hierarchy.levels) < 6 * mrp.to_scipy().nnz
 
 

@@ -185,3 +185,12 @@ def test_bad_traced_input_is_refused_when_solved(table, policy, discount):
 @jax.jit
 def solve_traced(table, policy, discount):
     return mg.evaluate(mg.MDP(table, PAYOFF, discount).under(policy)).value
+
+
+def test_replace_can_allow_an_action_again_but_not_on_an_invalid_row():
+    mdp = mg.MDP([[[1], [0]]], [[-1, -np.inf]], 0.9)
+    assert_close(mdp.replace(transition=[[[1], [1]]], reward=[[-1, 5]]).reward, [[-1, 5]])
+    with pytest.raises(ValueError, match="row is invalid at state 0, action 1"):
+        mdp.replace(reward=[[-1, 5]])
+    with pytest.raises(ValueError, match="pass reward together with transition"):
+        mg.MDP(TABLE, TABLE, 0.9).replace(transition=TABLE)

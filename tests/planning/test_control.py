@@ -236,3 +236,26 @@ class TestTransformations:
         assert_close(jax.grad(value)(reward), [[2, 0], [0, 0]])
         with pytest.raises(Exception, match="needs a concrete model"):
             jax.block_until_ready(jax.jit(value)(reward))
+
+
+@pytest.mark.parametrize(
+    ("mdp", "value"),
+    [
+        (([[[1 - 1e-4], [1]]], [[1, -1]], 1), 1e4),
+        (([[[1], [1]]], [[1, 2]], 1 - 2**-30), 2**31),
+        (([[[1], [0]]], [[[-1], [-np.inf]]], 0.9), -10),
+        ((sp.csr_array([[1], [0]]), sp.csr_array([[-1], [-np.inf]]), 0.9), -10),
+    ],
+)
+def test_long_episodes_and_actions_forbidden_by_their_transitions(mdp, value):
+    assert_close(mg.policy_iteration(mg.MDP(*mdp, substochastic=True)).value, [value])
+
+
+def test_greedy_policy_keeps_a_best_action_that_ends_and_refuses_nan():
+    ends = np.zeros((2, 3))
+    mdp = mg.MDP(
+        [[[0, 1, 0], [0, 0, 0]], ends.tolist(), ends.tolist()], [[0, 0], [1, 1], [2e6, 2e6]], 1, None, True
+    )
+    np.testing.assert_array_equal(mg.greedy_policy(mdp, [1, 1, 2e6]), [0, 0, 0])
+    with pytest.raises(ValueError, match="value must be finite"):
+        mg.greedy_policy(mdp, [np.nan, 0, 0])

@@ -63,6 +63,7 @@ def draw(pyplot: Any, value: np.ndarray, curves: dict[str, np.ndarray], path: st
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
     figure.colorbar(left.imshow(value.T, origin="lower", extent=(-1, 1, -4, 4), aspect="auto"), label="value")
     left.set(title="Mountain car: pushing the way it moves", xlabel="position", ylabel="velocity")
+    left.locator_params(nbins=4)
     for name, curve in curves.items():
         right.semilogy(RECORD_EVERY * np.arange(1, curve.size + 1) / 1000, curve, label=name)
     right.set(

@@ -87,7 +87,7 @@ def draw(rows: list[Row], output: Path) -> None:
     axes.set(
         xscale="log",
         xlabel="peer's time / mgjax's time: each case, and the geometric mean",
-        ylim=(len(jobs) - 0.5, -0.5),
+        ylim=(max(len(jobs), 1) - 0.5, -0.5),
     )
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.grid(axis="x", which="both", alpha=0.3)

@@ -1,6 +1,6 @@
 """The promise itself: on any model, the true error is within the bound, or the solve says that it failed.
 
-`MGJAX_EXAMPLES=2000 pytest tests/planning/test_properties.py` runs 12,000 cases.
+`MGJAX_EXAMPLES=1700 pytest tests/planning/test_properties.py` runs 10,200 cases.
 """
 
 import decimal

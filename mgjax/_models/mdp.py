@@ -74,7 +74,7 @@ class MDP(Process):
         )
         reward = checks.round_reward(reward, permitted & ~forbidden)
         revived = emptied & (reward != -np.inf)
-        if is_traced(revived):
+        if is_traced((reward, revived)):
             return {"reward": jnp.where(revived, jnp.nan, reward), "per_transition": per_transition}
         checks.require(
             ~revived, lambda i: f"reward allows an action whose row is invalid{checks.at(i)}. Keep it -inf."

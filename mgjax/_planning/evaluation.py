@@ -63,8 +63,9 @@ def evaluate(
         throw: whether a failed solve raises, here or in a derivative. If not, `converged` is false
             and a failed derivative is NaN.
 
-    >>> evaluate(MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99)).value.round(2)
-    Array([50.62, 49.38], dtype=float32)
+    >>> solution = evaluate(MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99))
+    >>> print(f"{solution.value[0]:.3f}", solution.converged)
+    50.623 True
     """
     require_mrp(mrp)
     return _certified(mrp, mrp.reward, hierarchy, guess, make_goal(mrp, rtol, max_cycles), throw)

@@ -126,4 +126,6 @@ def test_control(mode, seed, discount, spread, magnitude, cut, ending, sweeps):
     if check(best, [max(column) for column in zip(*finite, strict=True)] or None):
         check(best, values[tuple(best.policy.tolist())])
     else:
-        assert sweeps or np.max(discount) > 0.999999
+        # No float32 number is small enough to be the bound of so small a value.
+        too_small = 1e-6 * float(abs(best.value).max()) < 2 * np.finfo(mode).tiny
+        assert sweeps or too_small or np.max(discount) > 0.999999

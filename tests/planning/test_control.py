@@ -186,7 +186,7 @@ class TestTransformations:
                 else jax.nn.log_softmax(self.quality(table, reward, value) / temperature)[1, 2]
             )
 
-        point = self.table, self.reward
+        point = self.table.copy(), self.reward.copy()  # JAX caches a constant with its first dtype
         expected = jax.jit(jax.grad(unrolled, (0, 1)))(*point)
         for actual, truth in zip(jax.grad(ours, (0, 1))(*point), expected, strict=True):
             assert_close(actual, truth)

@@ -1,5 +1,6 @@
 """Compiled solves with a given hierarchy, beside AMJax and lineax. Both sides run in float64."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,6 +82,7 @@ def solve_only(names: list[str], size: int) -> Iterator[Row]:
 
 
 def _gradient(name: str, size: int, max_steps: int) -> Row:
+    os.environ["EQX_ON_ERROR"] = "nan"  # lineax raises from a failed adjoint solve even with throw=False
     import lineax
 
     transition, reward, discount = models.arrays(models.DECISION_PROCESSES[name], size)
@@ -122,7 +124,8 @@ def _gradient(name: str, size: int, max_steps: int) -> Row:
             and abs(other_gradient - gradient).sum() <= 1e-3 * abs(gradient).sum()
         )
         runs.append((not right, taken, peer if right else f"{peer}, stopped unconverged"))
-    _, taken, peer = min(runs)
+    # If neither converged, the longer run is a lower limit on the time that lineax needs.
+    _, taken, peer = max(runs) if min(runs)[0] else min(runs)
     return Row(f"value and policy gradient, {size:,} states", name, peer, taken, seconds, 0, compiling)
 
 

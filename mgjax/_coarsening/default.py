@@ -18,6 +18,8 @@ from mgjax._coarsening.pairing import pair
 
 # OpenBLAS inverts a larger matrix on many threads, which then spin and take cores from the solve.
 COARSEST_SIZE = 99
+# A large model hardly feels that, and gains more from having two levels fewer to compile.
+LARGE_MODEL, LARGE_COARSEST_SIZE = 500_000, 600
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.
 FAST_LEAK = 0.09
 # Stands for a weight that is zero now, so that SciPy keeps its place for other models.
@@ -37,8 +39,9 @@ class Step:
 
 def coarsen(chain: Chain, max_levels: int, reusable: bool) -> Iterator[Step]:
     """The levels, finest first. `reusable` ones also suit other numbers on the same graph."""
+    coarsest_size = COARSEST_SIZE if chain.size < LARGE_MODEL else LARGE_COARSEST_SIZE
     for _ in range(max_levels - 1):
-        if chain.size <= COARSEST_SIZE or not chain.weights.nnz:
+        if chain.size <= coarsest_size or not chain.weights.nnz:
             break
         if (fine := eliminable(chain)) is not None:
             yield Step(chain, fine=fine)

@@ -28,7 +28,7 @@ def _(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
 
 
 def in_blocks(function: Callable[[Any, Any], Any], matrices: Any, vectors: Any) -> Any:
-    """`function(matrices, vectors)`, which returns vectors, and has no derivative.
+    """`function(matrices, vectors)`, which has no derivative. Scalars may stand among the vectors.
 
     If `vmap` maps only the vectors, they go in as [size, batch], so that one index fetches a whole row
     of numbers. `vmap` itself would put the batch first. The matrices' numbers get an axis to broadcast.
@@ -38,8 +38,11 @@ def in_blocks(function: Callable[[Any, Any], Any], matrices: Any, vectors: Any) 
         return leaf[:, None] if leaf.ndim == 1 and not jnp.issubdtype(leaf.dtype, jnp.integer) else leaf
 
     def rule(size: int, batched: Any, matrices: Any, vectors: Any) -> Any:
-        if all(jax.tree.leaves(batched[1])) and not any(jax.tree.leaves(batched[0])):
-            blocks = lax.optimization_barrier(jax.tree.map(jnp.transpose, vectors))
+        def as_block(leaf: jax.Array, mapped: bool) -> jax.Array:
+            return leaf.T if mapped else jnp.broadcast_to(leaf[..., None], (*leaf.shape, size))
+
+        if not any(jax.tree.leaves(batched[0])):
+            blocks = lax.optimization_barrier(jax.tree.map(as_block, vectors, batched[1]))
             blocks = function(jax.tree.map(widen, matrices), blocks)
             result = jax.tree.map(jnp.transpose, lax.optimization_barrier(blocks))
         else:

@@ -26,8 +26,6 @@ Term = Callable[[jax.Array, Lookup, Lookup], jax.Array]
 
 # A scattered entry costs about as much as this many padded ones.
 _SCATTER_COST = 4
-# Slots in one fused loop. More would run little faster and compile much longer.
-_UNROLL = 12
 # A matrix this small is padded in full: a second operation would cost more than the padding.
 _SMALL = 2**14
 
@@ -48,6 +46,20 @@ def add_at(vector: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Arr
 
 def sum_into(size: int, indices: jax.Array, updates: jax.Array) -> jax.Array:
     return add_at(jnp.zeros((size, *updates.shape[1:]), updates.dtype), indices, updates)
+
+
+@jax.custom_jvp
+def sum_slots(terms: jax.Array) -> jax.Array:
+    """`terms.sum(axis=0)` for a short axis, in one kernel with whatever computes the terms.
+
+    On the CPU XLA hands a sum that it recognises to a library, which needs the terms written out first.
+    """
+    if len(terms) == 1:
+        return terms[0]
+    return lax.reduce(terms, np.zeros((), terms.dtype), lambda first, second: -(-first - second), (0,))
+
+
+sum_slots.defjvp(lambda terms, tangents: (sum_slots(*terms), tangents[0].sum(axis=0)))
 
 
 @pytree
@@ -91,9 +103,9 @@ class Dense:
 class Padded:
     """Rows padded to one width and stored slot by slot, then the overflow of longer rows.
 
-    A product is then one gather per slot, which XLA fuses into a single loop on the CPU and a
-    single kernel on the GPU. The overflow keeps memory in proportion to the nonzeros when a few
-    rows are very long. Padding has the value 0 and points at the diagonal.
+    A product is then a gather and a sum over slots, which XLA fuses into one kernel. The overflow
+    keeps memory in proportion to the nonzeros when a few rows are very long. Padding has the value 0
+    and points at the diagonal.
     """
 
     slots: Leaf  # [width, rows]: the column in each slot
@@ -116,24 +128,17 @@ class Padded:
         rows, columns = self.overflow_rows, self.overflow_columns
         return term(values[self.slots.size :], lambda x: take(x, rows), lambda x: take(x, columns))
 
-    def _padded(self, values: jax.Array) -> jax.Array:
-        return values[: self.slots.size].reshape(*self.slots.shape, *values.shape[1:])
+    def _terms(self, term: Term, values: jax.Array) -> jax.Array:
+        padded = values[: self.slots.size].reshape(*self.slots.shape, *values.shape[1:])
+        return term(padded, lambda x: x[None], lambda x: take(x, self.slots))
 
     def map(self, term: Term, values: jax.Array) -> jax.Array:
         """Each entry's term, laid out as `values` is."""
-        padded = term(self._padded(values), lambda x: x[None, :], lambda x: take(x, self.slots))
-        padded = lax.collapse(padded, 0, 2)
+        padded = lax.collapse(self._terms(term, values), 0, 2)
         return jnp.concatenate([padded, self._overflow(term, values)]) if self.overflow_rows.size else padded
 
     def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
-        def add_slot(total: jax.Array, slot: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            return total + term(slot[0], lambda x: x, lambda x: take(x, slot[1])), None
-
-        # An empty term gives the shape of an entry, which is not scalar for a block of vectors.
-        entry = term(values[:0], lambda x: x[:0], lambda x: x[:0]).shape[1:] if values.ndim > 1 else ()
-        total = jnp.zeros((self.shape[0], *entry), values.dtype)
-        if self.slots.size:
-            total, _ = lax.scan(add_slot, total, (self._padded(values), self.slots), unroll=_UNROLL)
+        total = sum_slots(self._terms(term, values))
         if self.overflow_rows.size:
             total = add_at(total, self.overflow_rows, self._overflow(term, values))
         return total

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._coarsening.chain import Chain, row_indices
-from mgjax._coarsening.default import COARSEST_SIZE, Step, coarsen
+from mgjax._coarsening.default import LARGE_COARSEST_SIZE, Step, coarsen
 from mgjax._coarsening.elimination import detours
 from mgjax._coarsening.transfers import Coarsening
 from mgjax._core.layout import Layout, Padded, locate, pack, packed_places
@@ -90,7 +90,7 @@ def _default_level(step: Step, smoother: Smoother, dtype: Any, reusable: bool) -
     else:
         # With no coarser level the smoother is the solver, and damping would only slow it.
         level = make_level(chain, Jacobi(1.0), None, dtype, reusable)
-        level = with_inverse(level, chain) if chain.size <= COARSEST_SIZE else level
+        level = with_inverse(level, chain) if chain.size <= LARGE_COARSEST_SIZE else level
     occupancy = chain.occupancy if step.occupancy is None else step.occupancy
     return replaced(level, occupancy=(occupancy / occupancy.mean()).astype(dtype, copy=False))
 

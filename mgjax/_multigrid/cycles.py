@@ -7,6 +7,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mgjax._core.operators import ratio
@@ -18,6 +19,8 @@ Shape = Literal["V", "W", "K", "full", "refinement"]
 STEP_RANGE = (0.6, 2.0)
 # A K-cycle visits a level twice only while the work on it falls this fast from level to level.
 WORK_DECAY = 0.8
+# XLA compiles a chain of kernels for each sum shorter than this, but only one for two sums taken together.
+_SHORT_SUM = 4096
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,17 @@ def _visits(cycle: Cycle, levels: Sequence[Level]) -> list[int]:
     return visits
 
 
+def _galerkin_step(level: Level, direction: jax.Array, image: jax.Array, residual: jax.Array) -> jax.Array:
+    """The multiple of `direction` that leaves the residual orthogonal to it, under the occupancy."""
+    test = direction if level.occupancy is None else level.occupancy * direction
+    products, zero = (test * residual, test * image), np.zeros((), test.dtype)
+    if test.size > _SHORT_SUM:
+        sums = tuple(product.sum(axis=0) for product in products)
+    else:
+        sums = lax.reduce(products, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
+    return jnp.clip(ratio(*sums), *STEP_RANGE)
+
+
 def _smooth(level: Level, rhs: jax.Array, value: jax.Array | None, count: int) -> jax.Array:
     """`count` sweeps from `value`, or from zero."""
     if value is None:
@@ -77,9 +91,7 @@ def _smooth(level: Level, rhs: jax.Array, value: jax.Array | None, count: int) -
         return value + level.relax(level.operator, rhs - level.operator @ value)
 
     # Unrolled, XLA would fuse each sweep into the next one's gathers and compute it once per entry.
-    return lax.optimization_barrier(
-        lax.fori_loop(0, count, sweep, lax.optimization_barrier(value)) if count else value
-    )
+    return lax.fori_loop(0, count, sweep, value) if count else value
 
 
 def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: jax.Array) -> jax.Array:
@@ -95,8 +107,11 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: jax.Array) -> jax.Arra
         if level.restrictor is None or level.interpolator is None:
             return value
         residual = level.restrictor @ (rhs - level.operator @ value if before else rhs)
-        value += level.interpolator @ correct(depth + 1, lax.optimization_barrier(residual))
-        if cycle.shape == "full" and not level.eliminates:
+        correction = level.interpolator @ correct(depth + 1, residual)
+        if level.eliminates:  # the second relaxation makes the first one's result again
+            return correction + level.relax(level.operator, rhs - level.operator @ correction)
+        value += correction
+        if cycle.shape == "full":
             inner = Cycle("V", cycle.pre_sweeps, cycle.post_sweeps)
             return value + run_cycle(inner, levels[depth:], rhs - level.operator @ value)
         return _smooth(level, rhs, value, after)
@@ -110,10 +125,8 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: jax.Array) -> jax.Arra
         def visit(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             total, residual = state
             direction = descend(depth, residual)
-            image, step = level.operator @ direction, jnp.ones((), residual.dtype)
-            if scaled:
-                test = direction if level.occupancy is None else level.occupancy * direction
-                step = jnp.clip(ratio((test * residual).sum(0), (test * image).sum(0)), *STEP_RANGE)
+            image = level.operator @ direction
+            step = _galerkin_step(level, direction, image, residual) if scaled else 1
             return total + step * direction, residual - step * image
 
         # A loop, so that the program holds each level once however often it is visited.

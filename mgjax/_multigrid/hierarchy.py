@@ -33,6 +33,10 @@ class Hierarchy:
         return self.levels[0].operator.size
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.levels[0].operator.leak.dtype
+
+    @property
     def disposable(self) -> bool:
         """Whether `evaluate` made it for one solve, so that it cannot be transposed."""
         return self.levels[0].reversal is None

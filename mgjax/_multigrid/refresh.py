@@ -6,14 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mgjax._core.batching import batch_any
 from mgjax._core.layout import Dense, Layout, Padded, sum_into, take
-from mgjax._core.operators import Operator
+from mgjax._core.operators import Operator, astype
 from mgjax._core.pytree import replaced
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._multigrid.level import Level
 
 SWEEPS = 4
 DAMPING = 0.7
+# A hierarchy whose numbers are this close to a model's needs no refreshing.
+CLOSE = 0.01
 
 
 def _find(target: Padded, source: Layout) -> jax.Array:
@@ -33,7 +36,7 @@ def _find(target: Padded, source: Layout) -> jax.Array:
     return places
 
 
-def load(hierarchy: Hierarchy, operator: Operator) -> Operator:
+def _load(hierarchy: Hierarchy, operator: Operator) -> Operator:
     """`operator` in the finest level's layout. An entry that has no place there becomes a self-loop."""
     target = hierarchy.levels[0].operator.layout
     assert isinstance(target, Padded)
@@ -45,7 +48,31 @@ def load(hierarchy: Hierarchy, operator: Operator) -> Operator:
     return Operator.from_weights(target, weights, jnp.maximum(operator.leak, 1e-20 * operator.leak.max()))
 
 
-def refresh(hierarchy: Hierarchy, finest: Operator) -> Hierarchy:
+def is_stale(hierarchy: Hierarchy, operator: Operator) -> jax.Array:
+    """Whether the finest level differs from `operator`, in its leak or its image of one rough vector."""
+    own = hierarchy.levels[0].operator
+    states = lax.iota(jnp.uint32, own.size) * jnp.uint32(0x9E3779B1)
+    probe = ((states ^ states >> 15) * jnp.uint32(0x85EBCA6B) >> 16).astype(own.leak.dtype) * 2.0**-16
+    other, probe = astype(operator, probe.dtype), lax.optimization_barrier(probe)
+    excess = jnp.maximum(
+        abs(own @ probe - other @ probe) - CLOSE * own.diagonal, abs(own.leak - other.leak) - CLOSE * own.leak
+    )
+    return batch_any(excess.max() > 0)
+
+
+def follow(hierarchy: Hierarchy, operator: Operator, count: jax.Array) -> Hierarchy:
+    """The hierarchy after `count` refreshes for `operator`, which are worked in float64."""
+
+    def refreshed() -> Hierarchy:
+        finest, wide = _load(hierarchy, operator), astype(hierarchy, jnp.float64)
+        wide = lax.fori_loop(0, count, lambda _, old: _refresh_all(old, finest), wide)
+        return astype(wide, hierarchy.dtype)
+
+    return lax.cond(count > 0, refreshed, lambda: hierarchy)
+
+
+@jax.jit
+def _refresh_all(hierarchy: Hierarchy, finest: Operator) -> Hierarchy:
     """Galerkin operators for `finest`, and a better occupancy for the next call.
 
     This is one cycle of the multilevel aggregation of Horton & Leutenegger (1994) on Aᵀq = constant:
@@ -57,7 +84,7 @@ def refresh(hierarchy: Hierarchy, finest: Operator) -> Hierarchy:
     source = jnp.full_like(occupancy, (finest.leak * occupancy).mean())
     levels, improved = _refresh(hierarchy.levels, finest, occupancy, source)
     improved = improved / improved.mean()
-    improved = jnp.where(jnp.isfinite(improved).all(), jnp.maximum(improved, 1e-20), 1)
+    improved = jnp.where(jnp.isfinite(improved.sum()), jnp.maximum(improved, 1e-20), 1)
     return replaced(hierarchy, levels=(replaced(levels[0], occupancy=improved), *levels[1:]))
 
 

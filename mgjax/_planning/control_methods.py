@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from mgjax._core.errors import is_traced
-from mgjax._core.operators import astype
 from mgjax._core.pytree import pytree, static
 from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
@@ -191,14 +190,6 @@ class Adaptive:
             progress = progress._replace(hierarchy=build_hierarchy(table.mdp.under(np.asarray(policy).T)))
             result, _ = self.newton.evaluate(table, progress, tolerance, guess, policy)
         return result
-
-
-def usable(hierarchy: Hierarchy | None) -> Hierarchy | None:
-    """The hierarchy as the steps return it, so that they compile once."""
-    return None if hierarchy is None else _widen(hierarchy)
-
-
-_widen = jax.jit(lambda hierarchy: astype(hierarchy, jnp.float64))
 
 
 def uniform_policy(mdp: MDP) -> np.ndarray:

@@ -40,7 +40,7 @@ def _conclude(value: Pair, policy: jax.Array, bound: jax.Array, rtol: jax.Array)
 
 def run_traced(method: Method, mdp: MDP, temperature: Any, hierarchy: Hierarchy | None, goal: Goal) -> Any:
     table = steps.tabulate(mdp, temperature)
-    progress = methods.start(table, methods.usable(hierarchy))
+    progress = methods.start(table, hierarchy)
     limit = jnp.where(table.least_leak > 0, goal.max_cycles, 0)
     point, iterations, _ = methods.iterate(
         method, table, progress, _tolerance(table, working_tolerance(goal.rtol)), limit
@@ -59,11 +59,7 @@ def run_concrete(
     stride: int,
     throw: bool,
 ) -> Any:
-    table, rtol, hierarchy = (
-        steps.tabulate(mdp, temperature),
-        working_tolerance(goal.rtol),
-        methods.usable(hierarchy),
-    )
+    table, rtol = steps.tabulate(mdp, temperature), working_tolerance(goal.rtol)
     leak, newton = np.float64(table.least_leak), isinstance(method, methods.Newton)
     if not leak >= 0:
         raise ValueError(INVALID_MODEL)

@@ -187,7 +187,9 @@ def evaluate_policy(
     """
     operator, rhs = _policy_system(table, point, policy)
     result = refine(operator, rhs, guess, jnp.float64(1), hierarchy, goal)
-    return result.value[0], result.hierarchy, (result.cycles >= goal.max_cycles) & (result.bound > goal.atol)
+    # In the dtype that it came in, so that the next call runs the same program.
+    hierarchy = hierarchy and astype(result.hierarchy, hierarchy.dtype)
+    return result.value[0], hierarchy, (result.cycles >= goal.max_cycles) & (result.bound > goal.atol)
 
 
 @jax.jit

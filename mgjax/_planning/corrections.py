@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax._core.batching import batch_any, in_blocks
@@ -16,7 +15,7 @@ from mgjax._core.operators import Operator, astype, ratio
 from mgjax._core.pytree import replaced
 from mgjax._multigrid.hierarchy import Hierarchy, precondition, transpose
 from mgjax._multigrid.krylov import minimise_residual
-from mgjax._multigrid.refresh import load, refresh
+from mgjax._multigrid.refresh import follow
 from mgjax._multigrid.smoothers import FineRelaxation, Jacobi
 from mgjax._planning.goal import Goal
 
@@ -54,64 +53,65 @@ def by_factorisation(operator: Operator, goal: Goal) -> Correct:
     return correct
 
 
-def widened(hierarchy: Hierarchy, goal: Goal) -> Hierarchy:
-    """The hierarchy in float64, unless it was made for this one solve."""
-    if hierarchy.disposable:
-        return hierarchy
-    stored, wide = hierarchy.levels[-1].inverse, astype(hierarchy, jnp.float64)
+def cycle_dtype(hierarchy: Hierarchy, goal: Goal) -> type:
+    direct = hierarchy.before is None and hierarchy.after is None
+    return jnp.float32 if goal.single_precision and direct and not goal.transposed else jnp.float64
+
+
+def in_cycle_precision(hierarchy: Hierarchy, goal: Goal) -> Hierarchy:
+    stored, cast = hierarchy.levels[-1].inverse, astype(hierarchy, cycle_dtype(hierarchy, goal))
     if stored is None or stored.dtype == jnp.float64 or hierarchy.follows or goal.single_precision:
-        return wide
+        return cast
     # At a long horizon the rounding of an inverse is larger than all but its slowest mode.
-    coarsest = wide.levels[-1].operator
+    coarsest = cast.levels[-1].operator
     inverse = jnp.linalg.inv(
         Operator.from_weights(coarsest.layout, coarsest.weights, coarsest.leak).to_dense()
     )
-    return replaced(wide, levels=(*wide.levels[:-1], replaced(wide.levels[-1], inverse=inverse)))
+    return replaced(cast, levels=(*cast.levels[:-1], replaced(cast.levels[-1], inverse=inverse)))
 
 
 def by_multigrid(operator: Operator, weight: jax.Array, given: Hierarchy, goal: Goal) -> Correct:
     """One restart of the Krylov method a call, with a cycle as its preconditioner."""
-    single = goal.single_precision and not goal.transposed and given.before is None and given.after is None
-    dtype = jnp.float32 if single else jnp.float64
+    dtype = cycle_dtype(given, goal)
     exact = given.levels[-1].inverse is not None and all(level.eliminates for level in given.levels[:-1])
     size = 1 if exact and given.disposable else RESTART
     # Scaled so, the residual that the Krylov method minimises is the one that the bound measures.
-    row_scale = (weight / weight.max()).astype(dtype)
+    row_scale = (weight / weight.max()).astype(dtype) if weight.ndim else None
     model = given.levels[0].operator if given.disposable else astype(operator, dtype)
-    finest = load(given, operator) if given.follows else operator
 
-    blockwise = isinstance(model.layout, Padded) and all(
+    def restart(matrices: tuple[Hierarchy, Operator, Any], vectors: tuple[jax.Array, ...]) -> Any:
+        (hierarchy, model, row_scale), (start, enough, allowed) = matrices, vectors
+        row_scale = 1 if row_scale is None else row_scale
+
+        def search(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
+            direction = precondition(hierarchy, vector / row_scale)
+            image = model.transposed_product(direction) if goal.transposed else model @ direction
+            return direction, row_scale * image
+
+        def done(left: jax.Array) -> jax.Array:
+            return (abs(left).sum(axis=0) if goal.transposed else abs(left).max(axis=0)) <= enough
+
+        return minimise_residual(search, start, done, allowed, size)
+
+    if isinstance(model.layout, Padded) and all(
         isinstance(level.relax, Jacobi | FineRelaxation) for level in given.levels
-    )
-
-    def search(
-        matrices: tuple[Hierarchy, Operator, jax.Array], vector: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        hierarchy, model, row_scale = matrices
-        direction = precondition(hierarchy, vector / row_scale)
-        return direction, row_scale * (
-            model.transposed_product(direction) if goal.transposed else model @ direction
-        )
+    ):
+        restart = partial(in_blocks, restart)
 
     def correct(
         effort: Effort, residual: jax.Array, reduction: jax.Array, allowed: jax.Array
     ) -> tuple[jax.Array, Effort]:
-        following = effort.hierarchy
-        if following is not None:
-            following = lax.fori_loop(0, effort.refreshes, lambda _, old: refresh(old, finest), following)
+        following = effort.hierarchy and follow(effort.hierarchy, operator, effort.refreshes)
         hierarchy = following or given
-        hierarchy = astype(transpose(hierarchy) if goal.transposed else hierarchy, dtype)
-        scale = goal.norm(row_scale * residual)
-        start = ratio(row_scale * residual, scale).astype(dtype)
+        residual = residual if row_scale is None else row_scale * residual
+        scale = goal.norm(residual)
+        start = (residual * ratio(1, scale)).astype(dtype)
         enough = jnp.maximum(reduction, 10 * jnp.finfo(dtype).eps).astype(dtype)
-        correction, count, left = minimise_residual(
-            partial(partial(in_blocks, search) if blockwise else search, (hierarchy, model, row_scale)),
-            start,
-            lambda vector: goal.norm(vector) <= enough,
-            allowed,
-            size,
+        correction, count, left = restart(
+            (transpose(hierarchy) if goal.transposed else hierarchy, model, row_scale),
+            (start, enough, allowed),
         )
-        kept = jnp.where(count == size, jnp.sqrt(ratio(left @ left, start @ start)), 0)
+        kept = jnp.where(count == size, jnp.sqrt(ratio(left, start @ start)), 0)
         refreshes = jnp.int32(REFRESHES_WHEN_SLOW) * batch_any(~(kept <= SLOW))
         return scale * correction, Effort(
             effort.cycles + count, effort.stalls + ~(kept <= STALLED), refreshes, following

@@ -75,9 +75,14 @@ def _(equation: Equation, throw: bool, primals: Any, tangents: Any) -> tuple[jax
 
         return certified
 
+    def product(vector: jax.Array) -> jax.Array:
+        # JAX can transpose the tangent of a row sum, but not the fused sum itself.
+        zeros = jnp.zeros_like(vector)
+        return jax.jvp(lambda high: apply(mrp, (high, zeros), problem), (zeros,), (vector,))[1]
+
     transposed = problem.goal.transposed
     return value, lax.custom_linear_solve(
-        lambda vector: apply(mrp, (vector, jnp.zeros_like(vector)), problem),
+        product,
         change.astype(value.dtype),
         solver(transposed),
         solver(not transposed),

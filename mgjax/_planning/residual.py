@@ -2,6 +2,7 @@
 
 A value is a pair, `high + low`, of which the residual uses only differences between neighbours. Its
 rounding then scales with those differences and not with the value, which near discount 1 is far larger.
+Two sums over the same entries travel as one complex number, so that XLA takes them in one pass.
 """
 
 from collections.abc import Callable
@@ -60,10 +61,13 @@ def _split_sum(
     """
     grid = power_of_two_above(magnitude) * 2.0**-51
 
-    def whole(*arguments: Any) -> jax.Array:
-        return jnp.rint(term(*arguments) / grid) * grid
+    def parts(*arguments: Any) -> jax.Array:
+        value = term(*arguments)
+        whole = jnp.rint(value / grid) * grid
+        return lax.complex(whole, value - whole)
 
-    return total(whole) + total(lambda *arguments: term(*arguments) - whole(*arguments)), grid
+    sums = total(parts)
+    return sums.real + sums.imag, grid
 
 
 def _longest_row(layout: Layout) -> int:
@@ -75,20 +79,17 @@ def row_residual(
     layout: Layout, weights: jax.Array, leak: jax.Array, rhs: jax.Array, own: Pair, successor: Pair
 ) -> tuple[jax.Array, jax.Array]:
     """rhs_i - leak_i·own_i - Σ_j w_ij·(own_i - successor_j), and how far off each may be."""
-    term = differences(own, successor)
 
-    def size(weight: jax.Array, at_row: Any, at_column: Any) -> jax.Array:
-        high, low = (
-            abs(at_row(mine) - at_column(theirs)) for mine, theirs in zip(own, successor, strict=True)
+    def with_size(weight: jax.Array, at_row: Any, at_column: Any) -> jax.Array:
+        high, low = (at_row(mine) - at_column(theirs) for mine, theirs in zip(own, successor, strict=True))
+        return lax.complex(weight * (high + low), weight * (abs(high) + abs(low)))
+
+    sums, length = layout.sum_rows(with_size, weights), _longest_row(layout)
+    flow, magnitude, inexact = sums.real, sums.imag, sums.imag
+    if length > SHORT_ROW:
+        flow, grid = _split_sum(
+            lambda part: layout.sum_rows(part, weights), differences(own, successor), magnitude.max()
         )
-        return weight * (high + low)
-
-    magnitude = layout.sum_rows(size, weights)
-    length = _longest_row(layout)
-    if length <= SHORT_ROW:
-        flow, inexact = layout.sum_rows(term, weights), magnitude
-    else:
-        flow, grid = _split_sum(lambda part: layout.sum_rows(part, weights), term, magnitude.max())
         inexact = jnp.minimum(magnitude, length * grid)
     rounding = ROUNDINGS * (abs(rhs) + leak * abs(own[0]) + magnitude) + float(length) * inexact
     return rhs - leak * (own[0] + own[1]) - flow, UNIT_ROUNDOFF * rounding

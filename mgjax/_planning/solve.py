@@ -84,15 +84,14 @@ def _solve(problem: Problem, rhs: jax.Array, guess: jax.Array | None) -> Outcome
             jnp.bool_(False),
         )
     weight = sensitivity.backward if goal.transposed else sensitivity.forward
-    start = jnp.zeros_like(rhs)
     if guess is not None:
         # The answer is no larger than this. A guess that is, or is NaN, would only slow the solve.
-        start = jnp.where(abs(guess) <= 2 * goal.norm(weight * rhs), guess, start)
+        guess = jnp.where(abs(guess) <= 2 * goal.norm(weight * rhs), guess, 0)
     goal = replaced(goal, max_cycles=goal.max_cycles - cycles)
-    refined = refine(operator, rhs, start, weight, problem.hierarchy, goal)
+    refined = refine(operator, rhs, guess, weight, problem.hierarchy, goal)
     return Outcome(
         round_answer(refined.value, refined.bound, goal.norm, rtol),
-        is_valid(operator) & jnp.isfinite(rhs).all(),
+        is_valid(operator) & jnp.isfinite(sup_norm(rhs)),
         stalled | refined.stalled,
         cycles + refined.cycles,
         astype(sensitivity, rtol.dtype),

@@ -28,6 +28,8 @@ Term = Callable[[jax.Array, Lookup, Lookup], jax.Array]
 _SCATTER_COST = 4
 # A matrix this small is padded in full: a second operation would cost more than the padding.
 _SMALL = 2**14
+# XLA splits a longer sum in two, and then writes its terms out.
+FUSED_SLOTS = 32
 
 
 def take(vector: jax.Array, indices: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from mgjax._core.compiling import jit_by_size
 from mgjax._core.convert import as_csr, is_sparse
 from mgjax._core.errors import is_traced
-from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into
+from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into, sum_slots
 from mgjax._core.pytree import assemble, assign, pytree, replaced, static
 from mgjax._models import checks, transitions
 from mgjax._models.gymnasium import read_table
@@ -163,8 +163,8 @@ def _mix(mdp: MDP, policy: jax.Array) -> dict[str, jax.Array]:
         weighted = weighted.reshape(mdp.num_actions, -1).sum(axis=0)
     return {
         "probabilities": weighted,
-        "reward": (policy * jnp.where(mdp.allowed, mdp.reward, 0)).sum(axis=1),
-        "termination": (policy * mdp.termination).sum(axis=1),
+        "reward": sum_slots((policy * jnp.where(mdp.allowed, mdp.reward, 0)).T),
+        "termination": sum_slots((policy * mdp.termination).T),
     }
 
 

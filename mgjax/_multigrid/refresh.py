@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mgjax._core.batching import batch_any
-from mgjax._core.layout import Dense, Layout, Padded, sum_into, take
+from mgjax._core.layout import FUSED_SLOTS, Dense, Layout, Padded, sum_into, sum_slots, take
 from mgjax._core.operators import Operator, astype
 from mgjax._core.pytree import replaced
 from mgjax._multigrid.hierarchy import Hierarchy
@@ -36,12 +36,20 @@ def _find(target: Padded, source: Layout) -> jax.Array:
     return places
 
 
+def _is_narrow(layout: Padded) -> bool:
+    """Whether comparing all pairs of slots in a row is cheaper than searching and scattering."""
+    return not layout.overflow_rows.size and 0 < len(layout.slots) <= FUSED_SLOTS
+
+
 def _load(hierarchy: Hierarchy, operator: Operator) -> Operator:
     """`operator` in the finest level's layout. An entry that has no place there becomes a self-loop."""
     target = hierarchy.levels[0].operator.layout
     assert isinstance(target, Padded)
     if isinstance(operator.layout, Dense):
         weights = take(operator.weights, target.rows() * operator.size + target.columns())
+    elif _is_narrow(target) and _is_narrow(operator.layout):
+        matches = operator.layout.slots[:, None] == target.slots
+        weights = sum_slots(jnp.where(matches, operator.weights.reshape(-1, 1, operator.size), 0)).ravel()
     else:
         weights = sum_into(target.size + 1, _find(target, operator.layout), operator.weights)[:-1]
     # Dropped entries can strand states that have no leak, and a singular level would give NaN.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mgjax._core.layout import FUSED_SLOTS, sum_slots
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._loops.native import unless_batched
 
@@ -153,6 +154,12 @@ class Sum:
 
     def dot(self, vector: Vector) -> jax.Array:
         return (self.at(vector) * vector.values).sum()
+
+    def left_product(self, vector: jax.Array) -> jax.Array:
+        """`vector @ matrix` for the rounded sum. A native loop would copy the matrix for a `matmul`."""
+        if len(vector) <= FUSED_SLOTS:
+            return sum_slots(vector[:, None] * self.parts[0])
+        return jnp.matmul(vector, self.parts[0], precision="highest")
 
     def add(self, vector: Vector, active: Vector | None = None) -> "Sum":
         """Add a vector, in time proportional to its slots.

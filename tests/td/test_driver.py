@@ -1,5 +1,6 @@
 """Runs: their seeds, records, continuation, transformations, failures and compiled form."""
 
+import os
 import re
 from functools import partial
 
@@ -189,8 +190,25 @@ def test_the_parallel_form_agrees_with_the_native_one(key, walk, parallel_form):
 
 def test_threads_stay_away_from_batched_lapack_calls(key, walk):
     """Two programs that each wait for XLA's thread pool would never finish."""
-    arguments = key, td.LSTD(td.tabular(SIZE)), walk, None, None
-    assert spread._share_among_threads(arguments, advance.Plan(10**6, 10**6), 64).shape == (1, 64)
+
+    def count_threads(record):
+        arguments = key, td.LSTD(td.tabular(SIZE)), walk, None, record
+        return len(spread._share_among_threads(arguments, advance.Plan(10**6, 10**6), 64))
+
+    assert count_threads(jax.tree_util.Partial(lambda weights: jnp.linalg.inv(jnp.diag(weights)))) == 1
+    if jax.default_backend() == "cpu" and len(os.sched_getaffinity(0)) > 1:
+        assert count_threads(None) > 1  # LSTD's own solves are taken in turn
+
+
+def test_a_large_model_may_be_closed_over_under_jit(key, optimised):
+    """Its tables are then constants, which XLA would move into the native loop and abort."""
+    size = 20_000
+    simulator = td.simulator(problems.random_walk(size), start=np.full(size, 1 / size))
+
+    def sample(key):
+        return td.sample(key, simulator, 200, 4).observation
+
+    np.testing.assert_array_equal(jax.jit(sample)(key), sample(key))
 
 
 def test_a_run_lowers_for_cuda_with_no_loop_over_seeds_and_no_host_call(key, walk):

@@ -33,15 +33,18 @@ _COMPUTING = {
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
     *("shift_left", "shift_right_logical"),
     *("concatenate", "convert_element_type", "iota", "stack", "transpose", "unstack"),
-    *("reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
+    *("reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
 }
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation of a program, those inside its loops and calls included."""
+    """Every operation of a program on the CPU, those inside its loops and calls included."""
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+        inners = list(jax.extend.core.jaxprs_in_params(equation.params))
+        if platforms := equation.params.get("branches_platforms"):
+            inners = [next(inner for inner, names in zip(inners, platforms, strict=True) if names is None or "cpu" in names)]
+        for inner in inners:
             yield from equations(inner)
 
 
@@ -129,7 +132,8 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
 
     def marked(*operands: Any) -> list[Any]:
         # XLA aborts on a native function with an unused argument, so each one is also returned.
-        # The barriers keep JAX from pruning those returns.
+        # The barriers keep JAX from pruning those returns, and XLA from replacing a constant argument.
+        operands = lax.optimization_barrier(operands)
         results = jax.jit(lambda *given: lax.optimization_barrier((plain(*given), given)))(*operands)
         return lax.optimization_barrier(
             set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")

@@ -16,7 +16,7 @@ from mgjax.td._loops.advance import Plan, advance
 from mgjax.td._loops.native import equations
 
 # Fewer transitions take less time than starting a thread does.
-_WORTH_A_THREAD = 200_000
+_WORTH_A_THREAD = 25_000
 
 
 def _groups(num_seeds: int, num_groups: int) -> np.ndarray:
@@ -54,8 +54,11 @@ def _join(parts: list[Any], num_seeds: int) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _calls_lapack(jaxpr: Any) -> bool:
-    return any(hasattr(jax.lax.linalg, f"{equation.primitive.name}_p") for equation in equations(jaxpr))
+def _calls_batched_lapack(jaxpr: Any) -> bool:
+    return any(
+        hasattr(jax.lax.linalg, f"{equation.primitive.name}_p") and equation.invars[0].aval.ndim > 2
+        for equation in equations(jaxpr)
+    )
 
 
 def _share_among_threads(arguments: Any, plan: Plan, num_seeds: int) -> np.ndarray:
@@ -69,7 +72,7 @@ def _share_among_threads(arguments: Any, plan: Plan, num_seeds: int) -> np.ndarr
         return whole
     groups = _groups(num_seeds, count)
     # A batched LAPACK call waits for XLA's thread pool, so programs that fill the pool would wait for ever.
-    return whole if _calls_lapack(advance.trace(groups[0], *arguments, plan).jaxpr) else groups
+    return whole if _calls_batched_lapack(advance.trace(groups[0], *arguments, plan).jaxpr) else groups
 
 
 def over_cores(arguments: Any, plan: Plan, num_seeds: int) -> Any:

@@ -152,7 +152,8 @@ class LSPE(_LeastSquares):
         residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
         matrix = matrix.add(here, after, direction, transition)
         gain = here.dot(inverse)
-        inverse -= gain[:, None] * (gain / (1 + here.dot(gain)))
+        scaled = gain / (2 + 2 * here.dot(gain))
+        inverse -= gain[:, None] * scaled + scaled[:, None] * gain  # in halves, which keeps it symmetric
         change = dense(step_size_at(self.step_size, state.step) * dense(residual).dot(inverse))
-        memory = inverse, matrix, residual - sum(change.dot(part.parts[0]) for part in matrix)
+        memory = inverse, matrix, residual - sum(part.left_product(change.values) for part in matrix)
         return State(state.weights.add(change), trace, state.step + 1, memory)

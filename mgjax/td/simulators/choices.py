@@ -13,6 +13,9 @@ from mgjax._models.process import Process
 from mgjax.td._arguments import put
 from mgjax.td._vectors import row
 
+# Unrolled, a bisection is one kernel, whose compilation takes exponentially long in its depth.
+_UNROLLED_DEPTH = 4
+
 
 @pytree
 class Choices:
@@ -50,13 +53,18 @@ class Choices:
 
     def choose(self, index: Any, word: jax.Array) -> jax.Array:
         """The place of the outcome of row `index` whose interval holds `word`."""
-        chosen, end = row(self.starts, index), row(self.starts, index + 1)
-        for level in reversed(range(self.depth)):
-            candidate = chosen + 2**level
+        end = row(self.starts, index + 1)
+
+        def halve(chosen: jax.Array, stride: Any) -> tuple[jax.Array, None]:
+            candidate = chosen + stride
             # Arithmetic, because a selection would become a branch that no processor can predict.
-            chosen += ((candidate < end) & (row(self.thresholds, candidate) <= word)).astype(
-                jnp.int32
-            ) << level
+            return chosen + stride * ((candidate < end) & (row(self.thresholds, candidate) <= word)), None
+
+        chosen, strides = row(self.starts, index), 2 ** np.arange(self.depth, dtype=np.int32)[::-1]
+        if self.depth > _UNROLLED_DEPTH:
+            return jax.lax.scan(halve, chosen, strides)[0]
+        for stride in strides:
+            chosen, _ = halve(chosen, stride)
         return chosen
 
     def outcome(self, place: jax.Array) -> Any:

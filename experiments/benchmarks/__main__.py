@@ -28,7 +28,7 @@ FULL: dict[str, Callable[[], Iterable[Row]]] = {
     "other": lambda: planning.evaluation(OTHER_CHAINS, 250_000, "evaluate, other models"),
     "million": lambda: planning.evaluation(CHAINS, 1_000_000, "evaluate", fresh=True),
     "solve": lambda: composing.solve_only(["walk", "grid2", "grid3", "tandem"], 250_000),
-    "gradient": lambda: composing.gradient(SLOW_MIXING, 90_000, 1000),
+    "gradient": lambda: composing.gradient(SLOW_MIXING, 90_000, 3000),
     "vmap": lambda: composing.many_rewards(["grid2", "swirl", "maze"], 90_000),
     "control": lambda: planning.control(list(DECISION_PROCESSES), 90_000),
     "large-control": lambda: planning.control(["car"], 1_000_000, fresh=True),

@@ -1,7 +1,7 @@
 """Compiled solves with a given hierarchy, beside AMJax and lineax. Both sides run in float64."""
 
-import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -81,8 +81,42 @@ def solve_only(names: list[str], size: int) -> Iterator[Row]:
         )
 
 
+def _lineax_gradient(
+    solvers: Any, discount: float, logits: jax.Array, reward: jax.Array, stacked: BCOO
+) -> Any:
+    """The mean value, its gradient, and how the two solves ended.
+
+    The adjoint is solved by hand, to give it a tolerance and a start of its own. From zero, BiCGStab
+    breaks down on one of the two solves of each model.
+    """
+    import lineax
+
+    def product(policy: jax.Array, value: jax.Array) -> jax.Array:
+        return value - discount * (policy * (stacked @ value).reshape(policy.shape)).sum(axis=1)
+
+    def expected(policy: jax.Array) -> jax.Array:
+        return (policy * reward).sum(axis=1)
+
+    policy, pull_back = jax.vjp(jax.nn.softmax, logits)
+    noise = jax.random.uniform(jax.random.key(1), (len(logits),))
+    operator = lineax.FunctionLinearOperator(partial(product, policy), noise)
+    forward, adjoint = (
+        lineax.linear_solve(matrix, rhs, method, throw=False, options={"y0": noise * abs(rhs).max()})
+        for matrix, rhs, method in zip(
+            (operator, operator.T),
+            (expected(policy), jnp.full_like(noise, 1 / noise.size)),
+            solvers,
+            strict=True,
+        )
+    )
+    change = jax.grad(lambda policy: adjoint.value @ (expected(policy) - product(policy, forward.value)))(
+        policy
+    )
+    capped = [solve.result == lineax.RESULTS.max_steps_reached for solve in (forward, adjoint)]
+    return forward.value.mean(), pull_back(change)[0], capped[0] | capped[1]
+
+
 def _gradient(name: str, size: int, max_steps: int) -> Row:
-    os.environ["EQX_ON_ERROR"] = "nan"  # lineax raises from a failed adjoint solve even with throw=False
     import lineax
 
     transition, reward, discount = models.arrays(models.DECISION_PROCESSES[name], size)
@@ -98,34 +132,25 @@ def _gradient(name: str, size: int, max_steps: int) -> Row:
     def ours(logits: jax.Array, mdp: mg.MDP, hierarchy: mg.Hierarchy) -> jax.Array:
         return mg.evaluate(mdp.under(jax.nn.softmax(logits)), hierarchy).value.mean()
 
-    def theirs(logits: jax.Array, stacked: BCOO, solver: Any) -> jax.Array:
-        policy = jax.nn.softmax(logits)
-        operator = lineax.FunctionLinearOperator(
-            lambda v: v - discount * (policy * (stacked @ v).reshape(policy.shape)).sum(axis=1),
-            jnp.zeros(len(policy)),
-        )
-        return lineax.linear_solve(operator, (policy * reward).sum(axis=1), solver, throw=False).value.mean()
-
     seconds, compiling, (value, gradient) = warm(lambda: ours(logits, mdp, hierarchy))
-    # lineax has one tolerance for both solves. This is what proves rtol for the stricter of the two.
+    # The residuals that prove rtol, for the value and for the adjoint.
     scale = float(abs(mg.evaluate(mdp.under(jax.nn.softmax(logits)), hierarchy).value).max())
-    atol = RTOL * min((1 - discount) * scale, 1 / len(logits))
-    solvers = {
-        "lineax BiCGStab": lineax.BiCGStab(0, atol, max_steps=max_steps),
-        "lineax GMRES": lineax.GMRES(0, atol, max_steps=max_steps // 20),
-    }
+    residual = RTOL * (1 - discount) * scale
+    tolerances = (residual / max(abs(reward).max(), residual / RTOL), residual), (RTOL, 0)
     runs = []
-    for peer, solver in solvers.items():
-        program = jax.jit(jax.value_and_grad(lambda *arguments, solver=solver: theirs(*arguments, solver)))
-        compiled = program.lower(logits, stacked).compile()
-        taken, (other, other_gradient) = once(lambda compiled=compiled: compiled(logits, stacked))
-        right = (
-            abs(other - value) <= 5 * RTOL * scale
-            and abs(other_gradient - gradient).sum() <= 1e-3 * abs(gradient).sum()
+    # One step of GMRES is a whole restart.
+    for kind, steps in (lineax.BiCGStab, max_steps), (lineax.GMRES, max_steps // 30):
+        solvers = [kind(*pair, max_steps=steps) for pair in tolerances]
+        program = (
+            jax.jit(partial(_lineax_gradient, solvers, discount)).lower(logits, reward, stacked).compile()
         )
-        runs.append((not right, taken, peer if right else f"{peer}, stopped unconverged"))
-    # If neither converged, the longer run is a lower limit on the time that lineax needs.
-    _, taken, peer = max(runs) if min(runs)[0] else min(runs)
+        taken, (other, other_gradient, capped) = once(partial(program, logits, reward, stacked))
+        error = abs(other_gradient - gradient).sum() / abs(gradient).sum()
+        if abs(other - value) <= 5 * RTOL * scale and error <= 1e-3:
+            runs.append((taken, f"lineax {kind.__name__}"))
+        elif capped:  # a lower limit on the time that it needs
+            runs.append((taken, f"lineax {kind.__name__}, stopped unconverged"))
+    taken, peer = min(runs, default=(np.nan, "lineax does not converge"))
     return Row(f"value and policy gradient, {size:,} states", name, peer, taken, seconds, 0, compiling)
 
 

@@ -4,7 +4,6 @@ Both sides draw their own samples and record ten times. Each peer is first check
 weights on one seed's transitions. Times are the best of a few runs.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments.benchmarks import learning_peers as peers
-from experiments.benchmarks.timing import Row
+from experiments.benchmarks.timing import Row, warm
 from mgjax import problems, td
 
 NUM_RECORDS = 10
@@ -146,18 +145,8 @@ def cases() -> Iterator[Case]:
     yield Case("LSPE, 32 features", td.LSPE(features, 1.0), peers.lspe(32, world.discount, 1), world, 200_000)
 
 
-def clock(job: Callable, repeats: int) -> tuple[float, float]:
-    """The best time, and what the first call took beyond it."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        jax.block_until_ready(job())
-        times.append(time.perf_counter() - start)
-    return min(times[1:]), max(0, times[0] - min(times[1:]))
-
-
 def row(name: str, num_seeds: int, num_steps: int, ours: Callable, theirs: Callable, repeats: int) -> Row:
-    (seconds, compiling), (peer_seconds, _) = clock(ours, repeats), clock(theirs, repeats)
+    (seconds, compiling, _), peer_seconds = warm(ours, repeats), warm(theirs, repeats)[0]
     note = f"{seconds / num_seeds / num_steps * 1e9:.0f} ns a transition"
     return Row("td.run", f"{name}, {num_seeds} seeds", PLAIN, peer_seconds, seconds, 0, compiling, note)
 
@@ -182,7 +171,7 @@ def compare(case: Case, num_seeds: int, repeats: int, also_in_bulk: bool) -> Ite
     )
     if also_in_bulk:
         result.note += (
-            f"; {clock(theirs(True), repeats)[0] / result.seconds:.1f}× a peer that draws its noise in bulk"
+            f"; {warm(theirs(True), repeats)[0] / result.seconds:.1f}× a peer that draws its noise in bulk"
         )
     yield result
 

@@ -31,7 +31,8 @@ def race(
     """The fastest peer that gets the same value, and its time. Each is stopped once it has lost."""
     best = f"none within {limit:.3g} s", limit
     for peer in peers:
-        runs = in_process(job, peer, *arguments, limit=1.3 * best[1] + 0.1)
+        # The slack is for a peer's checks of its accuracy, which are not timed.
+        runs = in_process(job, peer, *arguments, limit=best[1] + min(0.3 * best[1] + 0.1, 5))
         if runs and check_agreement(peer, value, runs[0][1]):
             best = min(best, (peer, min(seconds for seconds, _ in runs)), key=lambda entry: entry[1])
     return best

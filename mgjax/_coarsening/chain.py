@@ -53,6 +53,13 @@ def row_indices(matrix: sp.csr_array, dtype: type = np.int32) -> np.ndarray:
     return matrix.tocoo(copy=False).row.astype(dtype, copy=False)
 
 
+def row_entries(matrix: sp.csr_array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of these rows' entries, row after row, and how many each row has."""
+    ends = matrix.indptr.take(rows + 1)
+    counts = ends - matrix.indptr.take(rows)
+    return np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum()), counts
+
+
 def scramble(count: int) -> np.ndarray:
     """Sixteen fixed pseudo-random bits for each index, to break ties."""
     return np.random.SFC64(0).random_raw(count // 4 + 1).view(np.uint16)[:count]

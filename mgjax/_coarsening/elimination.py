@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._coarsening.chain import Chain, without_diagonal
+from mgjax._coarsening.chain import Chain, row_entries, without_diagonal
 from mgjax._coarsening.independent import independent_set
 
 # A level has to remove this share of its states to be worth its cost.
@@ -46,7 +46,5 @@ def eliminate(chain: Chain, fine: np.ndarray) -> Chain:
 def detours(weights: sp.csr_array, fine: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every path i → f → j through a removed state, as the positions of its two entries."""
     inward = np.flatnonzero(fine.take(weights.indices))
-    through = weights.indices.take(inward)
-    counts = np.diff(weights.indptr).take(through)
-    ends = np.repeat(weights.indptr.take(through + 1) - np.cumsum(counts), counts)
-    return np.repeat(inward, counts), ends + np.arange(ends.size)
+    outward, counts = row_entries(weights, weights.indices.take(inward))
+    return np.repeat(inward, counts), outward

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
-from mgjax._coarsening.chain import row_indices
+from mgjax._coarsening.chain import row_entries, row_indices
 from mgjax._core.layout import host_coordinates, pack
 from mgjax._core.pytree import replaced
 from mgjax._models.mdp import MDP, merge_actions
@@ -129,11 +129,7 @@ class Graph:
                 inside[leaving] = False
                 states = np.unique(leaving % size)
                 stuck = states[~inside.reshape(-1, size)[:, states].any(axis=0)]
-                counts = incoming.indptr[stuck + 1] - incoming.indptr[stuck]
-                entries = np.repeat(incoming.indptr[stuck + 1] - np.cumsum(counts), counts) + np.arange(
-                    counts.sum()
-                )
-                leaving = incoming.indices[entries]
+                leaving = incoming.indices[row_entries(incoming, stuck)[0]]
                 leaving = leaving[inside[leaving]]
 
 

@@ -43,7 +43,13 @@ def equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         inners = list(jax.extend.core.jaxprs_in_params(equation.params))
         if platforms := equation.params.get("branches_platforms"):
-            inners = [next(inner for inner, names in zip(inners, platforms, strict=True) if names is None or "cpu" in names)]
+            inners = [
+                next(
+                    inner
+                    for inner, names in zip(inners, platforms, strict=True)
+                    if names is None or "cpu" in names
+                )
+            ]
         for inner in inners:
             yield from equations(inner)
 

@@ -25,7 +25,8 @@ class BoltzmannSimulator(Simulator):
     """
 
     moves: Choices  # row (level * S + s) * A + a
-    start: Choices  # a row for each level
+    states: jax.Array  # [levels, S]: each level's own come first
+    sizes: jax.Array  # [levels]
     allowed: jax.Array  # [levels, S, A]
     temperature: jax.Array
 
@@ -35,7 +36,7 @@ class BoltzmannSimulator(Simulator):
     ) -> "BoltzmannSimulator":
         num_states, num_actions = models[0].reward.shape
         allowed = np.repeat(np.isfinite(np.asarray(models[0].reward))[None], len(models), axis=0)
-        moves, starts = [], []
+        moves = []
         for level, (model, names) in enumerate(zip(models, states, strict=True)):
             reward = np.asarray(model.reward)
             allowed[level, names] = np.isfinite(reward)
@@ -46,16 +47,14 @@ class BoltzmannSimulator(Simulator):
             outcomes = outcomes_of(model, state, targets, reward[state, action], absorbing)
             outcomes["next_observation"] = names[outcomes["next_observation"]].astype(np.int32)
             moves.append(((level * num_states + names[state]) * num_actions + action, chances, outcomes))
-            starts.append(
-                (np.full(len(names), level), np.full(len(names), 1 / len(names)), names.astype(np.int32))
-            )
 
-        def table(parts: list[Any], num_rows: int) -> Choices:
-            rows, chances, outcomes = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
-            return Choices.of(rows, chances, outcomes, num_rows)
-
+        rows, chances, outcomes = jax.tree.map(lambda *columns: np.concatenate(columns), *moves)
         return BoltzmannSimulator(
-            table(moves, allowed.size), table(starts, len(models)), put(allowed, bool), temperature
+            Choices.of(rows, chances, outcomes, allowed.size),
+            put([np.resize(names, num_states) for names in states], np.int32),
+            put([len(names) for names in states], np.uint32),
+            put(allowed, bool),
+            temperature,
         )
 
     @property
@@ -79,7 +78,8 @@ class BoltzmannSimulator(Simulator):
         if learner_state is None:
             raise TypeError("This simulator acts on a Q-learner's table, so it works in td.run only.")
         level = learner_state.memory.level
-        here = jnp.where(state[1] == level, state[0], self.start.outcome(self.start.choose(level, drawn[0])))
+        start = level * self.states.shape[1] + jax.lax.rem(drawn[0], row(self.sizes, level)).astype(jnp.int32)
+        here = jnp.where(state[1] == level, state[0], row(self.states.ravel(), start))
 
         values = self.action_values(learner_state, here)
         odds = jnp.exp((values - values.max()) / self.temperature)

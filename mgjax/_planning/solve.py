@@ -111,6 +111,8 @@ def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
             return f"{job} failed. {INVALID_MODEL}"
         if cycles >= max_cycles:
             remedy = "Raise max_cycles, or build a default hierarchy for this model."
+            if np.isinf(relative):
+                remedy += " With discount 1, episodes may be too long for float64: lower the discount."
         elif dtype == np.float32 and rtol < np.finfo(dtype).eps:
             remedy = "float32 cannot hold the answer so precisely: raise rtol, or enable jax_enable_x64."
         else:

@@ -40,6 +40,11 @@ def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
     return lax.gather(vector, indices[..., None], numbers, (1, *vector.shape[1:]), mode="promise_in_bounds")
 
 
+def row(table: jax.Array, index: Any) -> jax.Array:
+    """`table[index]` for a scalar index, without the test for a negative one."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+
 def add_at(vector: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     """`vector.at[indices].add(updates)`, likewise."""
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, vector.ndim)), (0,), (0,))

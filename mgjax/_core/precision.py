@@ -34,6 +34,14 @@ def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
     return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=flat))
 
 
+def body_of(equation: Any) -> list[Any]:
+    """The program that this operation runs, if it is a call of `in_float64`."""
+    if equation.primitive is not _primitive:
+        return []
+    with jax.enable_x64(True):
+        return [equation.params["function"].trace(*(each.aval for each in equation.invars)).jaxpr.jaxpr]
+
+
 @functools.lru_cache(maxsize=256)
 def _flattened(function: Callable[..., Any], tree: Any) -> Any:
     return jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from mgjax._core.batching import batch_any
-from mgjax._core.layout import sum_slots
+from mgjax._core.layout import row, sum_slots
 from mgjax._core.operators import ratio
 
 # The share of the squared residual that a step must remove to count as progress.
@@ -31,17 +31,13 @@ def _dot(first: jax.Array, second: jax.Array) -> jax.Array:
     return (first * second).sum(axis=0)
 
 
-def _row(rows: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
-
-
-def _with_row(rows: jax.Array, index: jax.Array, row: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(rows, row, index, 0, allow_negative_indices=False)
+def _with_row(rows: jax.Array, index: jax.Array, new: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(rows, new, index, 0, allow_negative_indices=False)
 
 
 def _add_rows(total: jax.Array, coefficients: jax.Array, rows: jax.Array, count: jax.Array) -> jax.Array:
     """`total` plus a combination of the first `count` rows. The others are not read."""
-    return lax.fori_loop(0, count, lambda k, total: total + _row(coefficients, k) * _row(rows, k), total)
+    return lax.fori_loop(0, count, lambda k, total: total + row(coefficients, k) * row(rows, k), total)
 
 
 def minimise_residual(
@@ -67,7 +63,7 @@ def minimise_residual(
         overlap = lax.fori_loop(
             0,
             state.step,
-            lambda k, overlap: _with_row(overlap, k, _dot(_row(state.images, k), image)),
+            lambda k, overlap: _with_row(overlap, k, _dot(row(state.images, k), image)),
             jnp.zeros(places.shape, image.dtype),
         )
         image = _add_rows(image, -overlap, state.images, state.step)

@@ -32,13 +32,19 @@ def closed_states(mrp: MRP) -> Any:
     return closed_classes(chain.weights, chain.leak > 0)
 
 
-def closed_classes(graph: sp.csr_array, ends: np.ndarray) -> np.ndarray:
-    """The states of the strongly connected components that have no way out."""
+def communicating_classes(graph: sp.csr_array, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each state's strongly connected component, and for each of those whether it has no way out."""
     count, component = connected_components(graph, connection="strong")
     sources = component.take(row_indices(graph))
-    has_exit = np.zeros(count, bool)
-    has_exit[component[ends]] = has_exit[sources[sources != component.take(graph.indices)]] = True
-    return ~has_exit.take(component)
+    closed = np.ones(count, bool)
+    closed[component[ends]] = closed[sources[sources != component.take(graph.indices)]] = False
+    return component, closed
+
+
+def closed_classes(graph: sp.csr_array, ends: np.ndarray) -> np.ndarray:
+    """Which states lie in a component that has no way out."""
+    component, closed = communicating_classes(graph, ends)
+    return closed.take(component)
 
 
 def visited_states(mrp: MRP, start: Any) -> Any:

@@ -28,7 +28,7 @@ SHORT_ROW = 32
 
 
 def power_of_two_above(number: jax.Array) -> jax.Array:
-    """At most twice `number`, within 2^-960 and 2^1000."""
+    """The least power of two above `number`, once that is clipped to 2^-960 and 2^1000."""
     bits = lax.bitcast_convert_type(jnp.clip(number, 2.0**-960, 2.0**1000), jnp.int64)
     return lax.bitcast_convert_type((bits >> 52) + 1 << 52, jnp.float64)
 

@@ -1,24 +1,19 @@
 """Feature vectors, sparse or dense, and running sums of them that do not stall in float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.layout import FUSED_SLOTS, sum_slots
+from mgjax._core.layout import FUSED_SLOTS, row, sum_slots
 from mgjax._core.pytree import pytree, replaced, static
-from mgjax.td._loops.native import unless_batched
+from mgjax.td._loops.forms import unless_batched
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def row(table: jax.Array, index: Any) -> jax.Array:
-    """`table[index]` for a scalar index, without the test for a negative one."""
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
 def rows(table: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
@@ -85,7 +80,8 @@ class Vector:
     def __add__(self, other: "Vector") -> "Vector":
         if self.indices is None or other.indices is None:
             return dense(self.to_dense() + other.to_dense())
-        return concatenate([self, other])
+        indices = jnp.concatenate([self.indices, other.indices])
+        return Vector(indices, jnp.concatenate([self.values, other.values]), self.size)
 
     def pick(self, array: jax.Array, axis: int = 0) -> jax.Array:
         """The entries of a dense array that belong to the slots."""
@@ -95,9 +91,8 @@ class Vector:
         """The product with a dense [size] or [size, n] array."""
         if array.ndim == 1:
             return (self.pick(array) * self.values).sum()
-        if (
-            self.indices is not None and len(self.indices) <= _FEW_ROWS
-        ):  # Slices vectorise; a gather does not.
+        # Slices vectorise, and a gather does not.
+        if self.indices is not None and len(self.indices) <= _FEW_ROWS:
             terms = [
                 row(array, index) * value for index, value in zip(self.indices, self.values, strict=True)
             ]
@@ -117,16 +112,6 @@ class Vector:
 
 def dense(values: jax.Array) -> Vector:
     return Vector(None, values, len(values))
-
-
-def concatenate(vectors: Sequence[Vector]) -> Vector:
-    """The slots of several vectors side by side. Dense vectors are laid end to end."""
-    values = jnp.concatenate([vector.values for vector in vectors])
-    if vectors[0].indices is None:
-        return dense(values)
-    return Vector(
-        jnp.concatenate([jnp.asarray(vector.indices) for vector in vectors]), values, vectors[0].size
-    )
 
 
 @pytree

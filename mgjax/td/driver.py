@@ -122,7 +122,7 @@ def _check_job(
         given, seed_axes = (state.learner, 1) if isinstance(state, RunState) else (state, 0)
         shapes = [jnp.shape(leaf)[seed_axes:] for leaf in jax.tree.leaves(given)]
         if shapes != [leaf.shape for leaf in jax.tree.leaves(blank)]:
-            raise ValueError("state must come from this learner's init, or from a run of this learner.")
+            raise ValueError("state must be this learner's init(), or the whole state that its run returned.")
     # A state is held three times over: as a loop's input, as its output, and joined across threads.
     check_memory(
         3.0 * num_seeds * num_bytes(blank), f"Learning on {num_seeds:,} seeds", "Use fewer seeds or features"

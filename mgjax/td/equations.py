@@ -13,8 +13,10 @@ from mgjax._core.limits import check_memory
 from mgjax._models.mrp import MRP
 from mgjax.td._arguments import put, read_scalar
 from mgjax.td.features import as_features
-from mgjax.td.simulators.choices import discounts
+from mgjax.td.simulators.moves import discounts
 from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares, read_start
+
+_RANK_TOLERANCE = 1e-13
 
 
 def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: Any = None) -> jax.Array:
@@ -53,10 +55,23 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
         inverse = sp.eye_array(size) - traces + traces @ operator
         tests = splu(sp.csc_array(inverse.T)).solve(tests.toarray())
     system = sp.csr_array(tests.T @ (operator @ matrix)).toarray()
-    # A seldom visited feature has a tiny row, which must not pass for zero.
+    units = abs(matrix).max(axis=0).toarray().ravel()
+    return put(
+        _shortest_solution(system, tests.T @ np.asarray(mrp.reward, float), np.where(units > 0, units, 1))
+    )
+
+
+def _shortest_solution(system: np.ndarray, right: np.ndarray, units: np.ndarray) -> np.ndarray:
+    # Neither a small feature's column nor a seldom visited one's row may pass for zero.
+    system = system / units
     scale = abs(system).max(axis=1)
     scale[scale == 0] = 1
-    right = tests.T @ np.asarray(mrp.reward, float)
-    return put(
-        scipy.linalg.lstsq(system / scale[:, None], right / scale, cond=1e-13, lapack_driver="gelsy")[0]
+    system /= scale[:, None]
+    solution, _, rank, _ = scipy.linalg.lstsq(
+        system, right / scale, cond=_RANK_TOLERANCE, lapack_driver="gelsy"
     )
+    solution /= units
+    if rank < len(units) and np.ptp(units):
+        free = scipy.linalg.orth(scipy.linalg.null_space(system, _RANK_TOLERANCE) / units[:, None])
+        solution -= free @ (free.T @ solution)
+    return solution

@@ -12,10 +12,11 @@ from jax import lax
 
 from mgjax._core.convert import as_csr, as_numpy, float_dtype, is_sparse
 from mgjax._core.errors import is_traced
+from mgjax._core.layout import row
 from mgjax._core.limits import check_index_range, check_memory
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._arguments import as_partial, put, read_count
-from mgjax.td._vectors import Vector, dense, row
+from mgjax.td._vectors import Vector, dense
 from mgjax.td.transition import Transition
 
 
@@ -250,6 +251,11 @@ class Function(Features):
                     f"The features must have shape ({self.num_features},), not {jnp.shape(result)}."
                 )
             return dense(jnp.asarray(result, float_dtype()))
+        if len(result) != 2 or not jnp.issubdtype(jnp.asarray(result[0]).dtype, jnp.integer):
+            raise ValueError(
+                "A tuple of features must be (indices, values), with integer indices. For dense features, "
+                "return an array."
+            )
         indices, values = jnp.broadcast_arrays(jnp.ravel(result[0]), jnp.ravel(result[1]))
         clipped = jnp.clip(indices.astype(jnp.int32), 0, self.num_features - 1)
         values = jnp.where((clipped == indices) | (values == 0), values, np.nan)

@@ -14,7 +14,7 @@ from mgjax.td._loops.advance import begin, num_bytes, simulate
 from mgjax.td.driver import run
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.transition import Transition, check_states
+from mgjax.td.transition import Transition
 
 
 @partial(jax.jit, static_argnames=("num_steps", "num_seeds"))
@@ -70,7 +70,7 @@ def replay(
         raise ValueError(
             f"transitions must have one axis, not shape {transitions.reward.shape}. Use jax.vmap."
         )
-    check_states(transitions, learner.features.num_states)
+    learner._check(transitions)
     state = state.learner if isinstance(state, RunState) else state
     job = jax.random.key(0), learner, _Recording(transitions), len(transitions.reward), None, record_every
     state, history = run(*job, state=state, record=record, throw=throw)

@@ -55,4 +55,6 @@ def test_a_hierarchy_is_refreshed_only_for_other_numbers(x64):
     assert stale(hierarchy, problems.grid_walk(20, 0.9999))
 
     other = operator_of(problems.grid_walk(20))
-    np.testing.assert_allclose(jax.jit(_load)(hierarchy, other).to_scipy().toarray(), other.to_scipy().toarray())
+    np.testing.assert_allclose(
+        jax.jit(_load)(hierarchy, other).to_scipy().toarray(), other.to_scipy().toarray()
+    )

@@ -229,3 +229,8 @@ def test_a_large_step_takes_the_parallel_form(key):
     simulator = td.simulator(mg.MRP([[1]], [1], 0.5))
     _, history = td.run(key, td.TD(np.full((1, 5000), 0.01), 0.5, 0.5), simulator, 200, 2)
     assert_allclose(history.sum(axis=-1) * 0.01, 2, rtol=1e-4)
+
+
+def test_steps_after_the_last_record_can_diverge(key):
+    with pytest.raises(RuntimeError, match="diverged"):
+        td.run(key, td.TD(td.tabular(1), 8), td.simulator(mg.MRP([[1]], [1], 0.5)), 55, record_every=28)

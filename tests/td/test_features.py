@@ -204,3 +204,32 @@ def test_curves_under_jit_vmap_and_grad():
         np.ravel(band), expected.mean() + np.array([0, -1, 1]) * 1.959964 * np.ptp(expected) / 2, rtol=1e-5
     )
     assert_allclose(slope[0, 0], [0.3, 0.4], rtol=1e-6)
+
+
+def test_an_estimated_chain_keeps_a_rare_ending():
+    count = 400_000
+    discounts, zeros = np.where(np.arange(count) % 200_000, 0.99999, 0), np.zeros(count, int)
+    mrp = td.estimate_mrp(td.Transition(zeros, np.ones(count), discounts, zeros), 1)
+    assert_allclose(mg.evaluate(mrp).value, 1 / (1 - discounts.mean()), rtol=1e-5)
+
+
+def test_the_fixed_point_does_not_depend_on_the_scale_of_features(x64):
+    mrp, states = problems.random_walk(1000), np.arange(1000.0)[:, None]
+    raw, scaled = (basis ** np.arange(5) for basis in (states, states / 1000))
+    expected = scaled @ td.fixed_point(mrp, scaled)
+    assert_allclose(raw @ td.fixed_point(mrp, raw), expected, atol=1e-6 * abs(expected).max())
+    # Of the solutions for a feature and its triple, the shortest.
+    single = td.fixed_point(mrp, states)
+    assert_allclose(td.fixed_point(mrp, states * [1, 3]), single * np.array([0.1, 0.3]))
+
+
+def test_a_tuple_of_dense_features_is_refused():
+    with pytest.raises(ValueError, match="return an array"):
+        td.function_features(lambda state: (1.0, state, state**2), 3)(2.0)
+
+
+def test_levels_of_a_random_graph_stay_sparse():
+    interpolators = td.build_interpolators(problems.garnet(2000))
+    learner = td.SimultaneousMultigridTD(td.tabular(2000), interpolators)
+    assert len(learner.levels(0).values) <= 30
+    assert sizes_if_constants_are_kept(interpolators)[-1] == 1

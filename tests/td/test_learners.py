@@ -237,3 +237,13 @@ def test_lstd_in_float32_with_dependent_features_and_a_long_horizon(key):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make(td.tabular(4))
+
+
+@pytest.mark.parametrize("learner", [td.RecursiveLSTD, td.LSPE])
+def test_recursive_least_squares_in_float32_on_dependent_and_unscaled_features(key, optimised, learner):
+    rng = np.random.default_rng(0)
+    mrp = mg.MRP(rng.dirichlet(np.ones(6), 6), rng.random(6), 0.99)
+    phi = np.c_[np.eye(6), np.kron(np.eye(3), np.ones((2, 1))), 1000 * np.arange(6)]
+    transitions = td.sample(key, td.simulator(mrp), 200_000)
+    expected = mg.evaluate(td.estimate_mrp(transitions, 6)).value
+    assert_allclose(phi @ td.replay(learner(phi), transitions)[1][-1], expected, rtol=2e-4)

@@ -97,3 +97,23 @@ def test_models_must_fit_the_interpolators():
         td.MultigridQ(models[:2], interpolators, 0.5)
     with pytest.raises(ValueError, match="2 coarse levels"):
         td.MultigridQ(models, interpolators, 0.5, phase_steps=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("successors", "reward", "discount", "expected"),
+    [([1, 2, 2], [-1, -1, 0], 1, [-2, -1, 0]), ([1, 2, 3, 2], [1, 1, 1, 1], 0.9, [10] * 4)],
+    ids=["a goal that pays nothing", "a loop that pays"],
+)
+def test_states_that_are_never_left_do_not_hold_or_shift_it(key, successors, reward, discount, expected):
+    size = len(reward)
+    learner = td.MultigridQ(mg.MDP(np.eye(size)[successors, None], reward, discount), [], 1.0)
+    _, tables = td.run(key, learner, learner.simulator, 2000, state=learner.init(np.full(size, 5)))
+    assert_allclose(tables[-1], expected, atol=1e-4)
+
+
+def test_it_replays_pairs_of_state_and_action():
+    learner = td.MultigridQ(problems.corridor_levels(2, 1)[0], [], 1.0)
+    recorded = td.Transition(([1, 0], [1, 1]), [1, 0], [0, 0.9], [1, 1])
+    assert_allclose(td.replay(learner, recorded)[1], [[0, 0.9, 0, 1]])
+    with pytest.raises(ValueError, match="Each action must be from 0 to 1"):
+        td.replay(learner, td.Transition(([1], [2]), [1], 0.9, [1]))

@@ -138,3 +138,31 @@ def test_gymnax_termination_and_truncation(key):
     assert (lengths[truncated] == 118).all()
     assert abs(drawn.next_observation - drawn.observation)[:, 0].max() <= params.max_speed + 1e-6
     assert (drawn.observation[1:, 1][drawn.done[:-1]] == 0).all()
+
+
+# 0 → 1 → the goal 2; 3 pays for ever; 4 → 5 ⇄ 6, which pay nothing.
+GOALS = sp.coo_array((np.ones(7), (range(7), [1, 2, 2, 3, 5, 6, 5]))), np.array([-1, -1, 0, 1, 2, 0, 0.0])
+
+
+@pytest.mark.parametrize("traced", ["reward", "model"])
+def test_a_traced_chain_ends_its_episodes_where_a_concrete_one_does(key, traced):
+    mrp = mg.MRP(*GOALS, 0.9)
+
+    def sample(model):
+        model = mrp.replace(reward=model.reward) if traced == "reward" else model
+        return td.sample(key, td.simulator(model, start=np.full(7, 1 / 7)), 100)
+
+    assert set(sample(mrp).observation.tolist()) == set(range(7))
+    jax.tree.map(assert_allclose, jax.jit(sample)(mrp), sample(mrp))
+
+
+def test_a_traced_chain_with_an_infinite_value_or_no_known_start_is_reported(key):
+    def diverged(reward, **options):
+        simulator = td.simulator(mg.MRP(GOALS[0], reward, 1), **options)
+        return td.run(key, td.TD(td.tabular(7), 0.1), simulator, 100, throw=False)[0].diverged
+
+    rewards = np.array([GOALS[1], GOALS[1] * (np.arange(7) != 3)])
+    flags = jax.vmap(lambda reward: diverged(reward, start=np.full(7, 1 / 7)))(rewards)
+    assert_array_equal(flags, [True, False])
+    with pytest.raises(TypeError, match="pass start="):
+        jax.jit(diverged)(GOALS[1])

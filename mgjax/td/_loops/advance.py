@@ -94,16 +94,21 @@ def _advance_seed(
         state = lax.scan(lambda state, _: (step(state, chunk), None), state, length=length // chunk)[0]
         return step(state, length % chunk) if length % chunk else state
 
-    def learn_and_record(state: RunState, _: None) -> tuple[RunState, Any]:
-        state = learn(state, plan.record_every)
+    def inspect(state: RunState) -> tuple[RunState, jax.Array]:
         weights = learner.estimate(state.learner)
         # A Q-learner gives -inf to forbidden actions.
         bounded = (abs(weights) <= _MAX_GROWTH * state.scale) | jnp.isneginf(weights)
-        return replaced(state, diverged=~bounded.all()), weights if record is None else record(weights)
+        return replaced(state, diverged=~bounded.all()), weights
+
+    def learn_and_record(state: RunState, _: None) -> tuple[RunState, Any]:
+        state, weights = inspect(learn(state, plan.record_every))
+        return state, weights if record is None else record(weights)
 
     num_records, rest = divmod(plan.num_steps, plan.record_every)
     state, history = lax.scan(learn_and_record, state, length=num_records)
-    state = learn(state, rest)
+    if rest:
+        earlier, (state, _) = state.diverged, inspect(learn(state, rest))
+        state = replaced(state, diverged=state.diverged | earlier)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.learner)]).all()
     return replaced(state, diverged=state.diverged | ~finite), history
 

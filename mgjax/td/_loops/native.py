@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from mgjax._core.convert import float_dtype
+from mgjax._core.precision import body_of
+from mgjax.td._loops.forms import in_turn
 
 # XLA hands larger operations to a library or to its thread pool, and a native loop can call neither.
 MAX_OPERAND = 4095
@@ -24,11 +25,20 @@ MAX_WORK = 16384
 # Entering a native loop costs about as much as this many dispatched steps save.
 MIN_LENGTH = 32
 
-_NESTING = {"jit", "closed_call", "custom_jvp_call", "custom_vmap_call", "cond", "scan", "while"}
+_NESTING = {
+    "jit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vmap_call",
+    "in_float64",
+    "cond",
+    "scan",
+    "while",
+}
 _READING = {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "squeeze", "stop_gradient"}
 _COMPUTING = {
     *("abs", "add", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
-    *("integer_pow", "square"),
+    *("integer_pow", "reduce_precision", "square"),
     *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
     *("shift_left", "shift_right_logical"),
@@ -41,15 +51,10 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     """Every operation of a program on the CPU, those inside its loops and calls included."""
     for equation in jaxpr.eqns:
         yield equation
-        inners = list(jax.extend.core.jaxprs_in_params(equation.params))
+        inners = [*jax.extend.core.jaxprs_in_params(equation.params), *body_of(equation)]
         if platforms := equation.params.get("branches_platforms"):
-            inners = [
-                next(
-                    inner
-                    for inner, names in zip(inners, platforms, strict=True)
-                    if names is None or "cpu" in names
-                )
-            ]
+            on_cpu = [names is None or "cpu" in names for names in platforms]
+            inners = [inners[on_cpu.index(True)]]
         for inner in inners:
             yield from equations(inner)
 
@@ -59,7 +64,7 @@ def _is_vector_times_matrix(equation: Any) -> bool:
     if equation.primitive.name != "dot_general":
         return False
     kinds = [(variable.aval.ndim, variable.aval.dtype) for variable in (*equation.invars, *equation.outvars)]
-    return kinds == [(ndim, float_dtype()) for ndim in (1, 2, 1)]
+    return any(kinds == [(ndim, dtype) for ndim in (1, 2, 1)] for dtype in (jnp.float32, jnp.float64))
 
 
 def _is_small(jaxpr: Any) -> bool:
@@ -81,49 +86,6 @@ def _is_small(jaxpr: Any) -> bool:
         if size > MAX_OPERAND:
             return False
     return work <= MAX_WORK
-
-
-def unless_batched(serial: Callable[..., Any], parallel: Callable[..., Any]) -> Callable[..., Any]:
-    """One function in two forms: `serial` as it stands, and `parallel` under `vmap` and `grad`."""
-    function = jax.custom_batching.custom_vmap(serial)
-
-    @function.def_vmap
-    def _(size: int, batched: Any, *arguments: Any) -> Any:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-        return jax.vmap(parallel, axes, axis_size=size)(*arguments), True
-
-    return _differentiated_as(parallel, function)
-
-
-def _differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return wrapped
-
-
-def in_turn(function: Callable[..., Any], on_cpu: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """`function`, which on the CPU takes the members of a batch in turn, in the form `on_cpu` if given."""
-    serial = _differentiated_as(function, jax.custom_batching.sequential_vmap(on_cpu or function))
-    return lambda *arguments: lax.platform_dependent(*arguments, cpu=serial, default=function)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_member(flag: jax.Array) -> jax.Array:
-    return flag
-
-
-@_in_any_member.def_vmap
-def _(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_member(flags.any()), False
-
-
-def when(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """`change(value)` if the condition holds. Unlike `lax.cond`, a batch skips work that no member needs."""
-
-    def apply(value: Any) -> Any:
-        return jax.tree.map(lambda new, old: jnp.where(condition, new, old), change(value), value)
-
-    return lax.cond(_in_any_member(condition), apply, lambda value: value, value)
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:

@@ -8,7 +8,9 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
+from mgjax._coarsening.chain import Chain, without_diagonal
 from mgjax._coarsening.classical import ruge_stuben_interpolator, strict_aggregation_interpolator
+from mgjax._coarsening.pairing import pair
 from mgjax._core.errors import is_traced
 from mgjax._core.pytree import replaced
 from mgjax._models.mrp import MRP
@@ -20,8 +22,20 @@ from mgjax.td.recordings import replay
 from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares
 from mgjax.td.transition import Transition, check_states, flatten
 
+# On a random graph, classical coarsening makes each level denser. Past this growth, pairing takes over.
+_MAX_FILL = 1.5
 
-def _coarsen(operator: sp.csr_array, aggregation: bool) -> sp.csr_array | None:
+
+def _pairs(operator: sp.csr_array) -> sp.csr_array:
+    """The default solver's aggregates, as an interpolator."""
+    size = operator.shape[0]
+    aggregates = pair(
+        Chain(without_diagonal((-operator).maximum(0)), np.zeros(size), np.ones(size)), np.ones(size)
+    )
+    return sp.csr_array((np.ones(size), aggregates, np.arange(size + 1)))
+
+
+def _coarsen(operator: sp.csr_array, method: Callable[[sp.csr_array], sp.csr_array]) -> sp.csr_array | None:
     """One level's interpolator, or None if no two features are connected."""
     entries = operator.tocoo()
     # A feature that has absorbed its whole component keeps only rounding errors.
@@ -31,8 +45,7 @@ def _coarsen(operator: sp.csr_array, aggregation: bool) -> sp.csr_array | None:
         return None
     # Features with no neighbour would stay coarse for ever. They keep their own level and go no further.
     kept = sp.eye_array(operator.shape[0], format="csr")[:, connected]
-    method = strict_aggregation_interpolator if aggregation else ruge_stuben_interpolator
-    interpolator = method(kept.T @ operator @ kept)
+    interpolator = method(sp.csr_array(kept.T @ operator @ kept))
     return sp.csr_array(kept @ interpolator) if interpolator.shape[1] < connected.size else None
 
 
@@ -41,12 +54,17 @@ def _descend(
 ) -> tuple[BCOO, ...]:
     """Coarsen the Galerkin products of `operator_at(interpolators so far)`, which is on the finest level."""
     max_levels = None if max_levels is None else read_count(max_levels, "max_levels")
+    method: Any = strict_aggregation_interpolator if aggregation else ruge_stuben_interpolator
     matrices: list[sp.csr_array] = []
     while True:
         operator = operator_at(matrices)
+        most_entries = _MAX_FILL * operator.nnz
         for matrix in matrices:
             operator = sp.csr_array(matrix.T @ operator @ matrix)
-        interpolator = None if len(matrices) + 1 == max_levels else _coarsen(operator, aggregation)
+        interpolator = None if len(matrices) + 1 == max_levels else _coarsen(operator, method)
+        if interpolator is not None and (interpolator.T @ operator @ interpolator).nnz > most_entries:
+            method = _pairs
+            interpolator = _coarsen(operator, method)
         if interpolator is None:
             return on_device(matrices)
         matrices.append(interpolator)

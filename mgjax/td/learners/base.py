@@ -12,7 +12,7 @@ from mgjax._core.pytree import pytree
 from mgjax.td._arguments import read_floats, read_scalar
 from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import Features
-from mgjax.td.transition import Transition
+from mgjax.td.transition import Transition, check_states
 
 
 @pytree
@@ -55,6 +55,9 @@ class Learner:
     def weights(self, state: Any) -> jax.Array:
         """The weights of the finest features, from a learner's state or a run's, with any seed axes."""
         return _weights(self, state.learner if isinstance(state, RunState) else state)
+
+    def _check(self, transitions: Transition) -> None:
+        check_states(transitions, self.features.num_states)
 
     def _read_weights(self, weights: Any) -> jax.Array:
         size = self.features.num_features

@@ -3,6 +3,7 @@
 All three sample A = Σ z·(φ(s) - γφ(s'))ᵀ and b = Σ z·r, and keep matrices [features, features].
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 
 from mgjax._core.convert import float_dtype
 from mgjax._core.limits import check_memory
-from mgjax._core.pytree import assign, pytree
+from mgjax._core.pytree import assign, pytree, replaced
 from mgjax.td._arguments import read_scalar, read_step_size, step_size_at
-from mgjax.td._refinement import solve_refined
+from mgjax.td._dense_solve import solve_refined
+from mgjax.td._double import doubled
 from mgjax.td._vectors import Sum, Vector, dense
-from mgjax.td.features import as_features
+from mgjax.td.features import Features, Tabular, as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
 from mgjax.td.transition import Transition
 
@@ -28,17 +30,18 @@ class _LeastSquares(Learner):
         features = as_features(features)
         job = f"{type(self).__name__} on {features.num_features:,} features"
         remedy = "Use it on a coarse level, or for tabular features evaluate td.estimate_mrp(transitions)"
+        num_matrices *= 3 if self._is_doubled(features) else 1
         check_memory(3.0 * num_matrices * float_dtype().itemsize * features.num_features**2, job, remedy)
         regularization = read_scalar(regularization, "regularization", 1e-30)
         assign(
             self, features=features, trace_decay=read_trace_decay(trace_decay), regularization=regularization
         )
 
+    def _is_doubled(self, features: Features) -> bool:
+        return False
+
     def _identity(self) -> jax.Array:
         return jnp.eye(self.features.num_features, dtype=float_dtype())
-
-    def estimate(self, state: State) -> jax.Array:
-        return state.weights.total
 
 
 class _Matrix(NamedTuple):
@@ -88,8 +91,32 @@ class LSTD(_LeastSquares):
 
 
 @pytree
-class RecursiveLSTD(_LeastSquares):
-    """RLS-TD(λ) (Xu, He and Hu, 2002): `LSTD`'s weights at every step, for O(features²) a step.
+class _Recursive(_LeastSquares):
+    """A learner that updates an inverse matrix. Its state is a `State`, and what rounding took from that.
+
+    Features that overlap, as tiles do, or differ in scale give the inverse more range than float32 has.
+    So with all but tabular features, the step is worked in float64.
+    """
+
+    def _is_doubled(self, features: Features) -> bool:
+        return not isinstance(features, Tabular) and float_dtype() == jnp.float32
+
+    def _initial(self, state: State) -> tuple[State, State | None]:
+        return state, jax.tree.map(jnp.zeros_like, state) if self._is_doubled(self.features) else None
+
+    def _take(self, step: Callable[..., State], state: Any, transition: Transition, *more: Any) -> Any:
+        here, after = self.features.pair(transition)
+        transition = replaced(transition, observation=None, next_observation=None)
+        inputs = here, after, transition, self.trace_decay, *more
+        return (step(state[0], *inputs), None) if state[1] is None else doubled(step)(*state, *inputs)
+
+    def estimate(self, state: Any) -> jax.Array:
+        return state[0].weights.total
+
+
+@pytree
+class RecursiveLSTD(_Recursive):
+    """RLS-TD(λ) (Xu, He and Hu, 2002): `LSTD`'s weights for the same δ, for O(features²) a step.
 
     With P = (A + δI)⁻¹, u = φ(s) - γφ(s') and the temporal difference d:
 
@@ -101,24 +128,26 @@ class RecursiveLSTD(_LeastSquares):
     def __init__(self, features: Any, trace_decay: Any = 0.0, regularization: Any = 1e-3) -> None:
         self._read(features, trace_decay, regularization, num_matrices=1)
 
-    def init(self, weights: Any = None) -> State:
-        return State.initial(
-            self._read_weights(weights), self.trace_decay, self._identity() / self.regularization
-        )
+    def init(self, weights: Any = None) -> Any:
+        inverse = self._identity() / self.regularization
+        return self._initial(State.initial(self._read_weights(weights), self.trace_decay, inverse))
 
     @jax.jit
-    def update(self, state: State, transition: Transition) -> State:
-        here, after = self.features.pair(transition)
-        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        difference, inverse = here + after * -1 + after * transition.complement, state.memory
-        gain = (direction.pick(inverse, axis=1) * direction.values).sum(axis=1)
-        gain /= 1 + difference.dot(gain)
-        weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
-        return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
+    def update(self, state: Any, transition: Transition) -> Any:
+        return self._take(_recursive_step, state, transition)
+
+
+def _recursive_step(state: State, here: Vector, after: Vector, transition: Transition, decay: Any) -> State:
+    direction, trace = follow_trace(state.trace, decay, here, transition)
+    difference, inverse = here + after * -1 + after * transition.complement, state.memory
+    gain = (direction.pick(inverse, axis=1) * direction.values).sum(axis=1)
+    gain /= 1 + difference.dot(gain)
+    weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
+    return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
 
 
 @pytree
-class LSPE(_LeastSquares):
+class LSPE(_Recursive):
     """λ-LSPE (Nedić and Bertsekas, 2003), for O(features²) a step. Equations (3.4.40) to (3.4.42).
 
         θ ← θ + α·B⁻¹(b - Aθ),    B = δI + Σ φ(s)φ(s)ᵀ
@@ -138,22 +167,27 @@ class LSPE(_LeastSquares):
         self._read(features, trace_decay, regularization, num_matrices=5)
         assign(self, step_size=read_step_size(step_size))
 
-    def init(self, weights: Any = None) -> State:
+    def init(self, weights: Any = None) -> Any:
         weights, identity = self._read_weights(weights), self._identity()
         memory = identity / self.regularization, _Matrix.like(identity), jnp.zeros_like(weights)
-        return State.initial(weights, self.trace_decay, memory)
+        return self._initial(State.initial(weights, self.trace_decay, memory))
 
     @jax.jit
-    def update(self, state: State, transition: Transition) -> State:
-        here, after = self.features.pair(transition)
-        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
-        inverse, matrix, residual = state.memory
-        residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
-        matrix = matrix.add(here, after, direction, transition)
-        gain = here.dot(inverse)
-        scaled = gain / (2 + 2 * here.dot(gain))
-        inverse -= gain[:, None] * scaled + scaled[:, None] * gain  # in halves, which keeps it symmetric
-        change = dense(step_size_at(self.step_size, state.step) * dense(residual).dot(inverse))
-        memory = inverse, matrix, residual - sum(part.left_product(change.values) for part in matrix)
-        return State(state.weights.add(change), trace, state.step + 1, memory)
+    def update(self, state: Any, transition: Transition) -> Any:
+        return self._take(_lspe_step, state, transition, step_size_at(self.step_size, state[0].step))
+
+
+def _lspe_step(
+    state: State, here: Vector, after: Vector, transition: Transition, decay: Any, step_size: jax.Array
+) -> State:
+    direction, trace = follow_trace(state.trace, decay, here, transition)
+    # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
+    inverse, matrix, residual = state.memory
+    residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
+    matrix = matrix.add(here, after, direction, transition)
+    gain = here.dot(inverse)
+    scaled = gain / (2 + 2 * here.dot(gain))
+    inverse -= gain[:, None] * scaled + scaled[:, None] * gain  # in halves, which keeps it symmetric
+    change = dense(step_size * dense(residual).dot(inverse))
+    memory = inverse, matrix, residual - sum(part.left_product(change.values) for part in matrix)
+    return State(state.weights.add(change), trace, state.step + 1, memory)

@@ -10,16 +10,17 @@ import scipy.sparse as sp
 from jax import lax
 
 from mgjax._core.errors import is_traced
+from mgjax._core.layout import row
 from mgjax._core.pytree import assign, pytree, replaced
 from mgjax._models.mdp import MDP
 from mgjax.td._arguments import put, read_count, read_floats, read_scalar, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
-from mgjax.td._vectors import Sum, row, rows
+from mgjax.td._vectors import Sum, rows
 from mgjax.td.features import padded_rows, tabular
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
 from mgjax.td.simulators.boltzmann import BoltzmannSimulator
-from mgjax.td.simulators.choices import discounts
-from mgjax.td.transition import Transition
+from mgjax.td.simulators.moves import discounts
+from mgjax.td.transition import Transition, check_states
 
 _VISITS = 3  # the default length of a coarse phase, for each of its states and actions
 
@@ -128,6 +129,14 @@ class MultigridQ(Learner):
             transfers=_transfers(matrices, states),
             gap_scales=put(_gap_scales(models, states, rescale)),
         )
+
+    def _check(self, transitions: Transition) -> None:
+        if not isinstance(transitions.observation, tuple) or len(transitions.observation) != 2:
+            raise ValueError("Each observation must be a tuple (state, action).")
+        states, actions = transitions.observation
+        check_states(replaced(transitions, observation=states), self.simulator.allowed.shape[1])
+        if not is_traced(actions) and not np.isin(actions, np.arange(self.simulator.num_actions)).all():
+            raise ValueError(f"Each action must be from 0 to {self.simulator.num_actions - 1}.")
 
     def _scale_gaps(self, table: jax.Array, level: Any, power: int) -> jax.Array:
         """The table [S, A], with its gaps taken from the fine time step to a level's (1), or back (-1)."""

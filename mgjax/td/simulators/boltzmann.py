@@ -6,15 +6,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse as sp
 
+from mgjax._core.layout import row
 from mgjax._core.pytree import assemble, pytree
 from mgjax._models.mdp import MDP
+from mgjax._planning.recurrence import communicating_classes
 from mgjax.td._arguments import put
 from mgjax.td._loops.random import random_words
-from mgjax.td._vectors import row
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.simulators.choices import Choices, list_moves, outcomes_of
+from mgjax.td.simulators.choices import Choices
+from mgjax.td.simulators.moves import list_moves, outcomes_of
 from mgjax.td.transition import Transition
+
+
+def _explore(model: MDP) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    """The state, action, chance and outcome of each move.
+
+    A set of states that no action leaves would hold the learner for ever. If it pays nothing, the episode
+    ends there. Otherwise it is cut, after as many steps on average as the set has states.
+    """
+    rows, targets, chances = list_moves(model)
+    action, state = np.divmod(rows, model.num_states)
+    rewards = np.asarray(model.reward)[state, action]
+    possible = (chances > 0) & np.isfinite(rewards)
+    inner = possible & (targets >= 0)
+    graph = sp.csr_array((chances[inner], (state[inner], targets[inner])), shape=(model.num_states,) * 2)
+    component, closed = communicating_classes(graph, state[possible & ~inner])
+    own, pays = component[state], np.bincount(component[state], possible & (rewards != 0)) > 0
+    targets = np.where((closed & ~pays)[own], -1, targets)
+    cutting = np.where(closed & pays & (len(closed) > 1), 1 / np.bincount(component), 0)[own]
+
+    state, action, targets, rewards = (np.tile(part, 2) for part in (state, action, targets, rewards))
+    chances = (possible * chances * np.array([1 - cutting, cutting])).ravel()
+    cut = np.repeat([False, True], len(rows))
+    return state, action, chances, outcomes_of(model, state, targets, rewards, cut)
 
 
 @pytree
@@ -38,13 +64,8 @@ class BoltzmannSimulator(Simulator):
         allowed = np.repeat(np.isfinite(np.asarray(models[0].reward))[None], len(models), axis=0)
         moves = []
         for level, (model, names) in enumerate(zip(models, states, strict=True)):
-            reward = np.asarray(model.reward)
-            allowed[level, names] = np.isfinite(reward)
-            rows, targets, chances = list_moves(model)
-            action, state = np.divmod(rows, model.num_states)
-            chances = chances * np.isfinite(reward)[state, action]
-            absorbing = np.bincount(state, chances * (targets != state)) == 0
-            outcomes = outcomes_of(model, state, targets, reward[state, action], absorbing)
+            allowed[level, names] = np.isfinite(np.asarray(model.reward))
+            state, action, chances, outcomes = _explore(model)
             outcomes["next_observation"] = names[outcomes["next_observation"]].astype(np.int32)
             moves.append(((level * num_states + names[state]) * num_actions + action, chances, outcomes))
 

@@ -9,11 +9,13 @@ import numpy as np
 from mgjax._core.errors import is_traced
 from mgjax._core.pytree import assemble, pytree, replaced, static
 from mgjax._models.mrp import MRP
+from mgjax._planning.recurrence import closed_states
 from mgjax.td._arguments import read_count
 from mgjax.td._loops.random import random_words
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.simulators.choices import Choices, list_moves, on_host, outcomes_of
-from mgjax.td.simulators.visits import Structure, find_structure, long_run_shares, read_start
+from mgjax.td.simulators.choices import Choices
+from mgjax.td.simulators.moves import list_moves, on_host, outcomes_of
+from mgjax.td.simulators.visits import Structure, find_structure, long_run_shares, read_start, traced_stops
 from mgjax.td.transition import Transition
 
 _MOVES, _STARTS = range(2)  # streams of random words
@@ -75,23 +77,23 @@ def simulator(
     if max_episode_steps is not None:
         max_episode_steps = read_count(max_episode_steps, "max_episode_steps")
     size = mrp.num_states
-    if not is_traced((mrp.layout, mrp.probabilities)):
-        structure = find_structure(mrp)
-    elif start is None:
-        raise TypeError("The stationary distribution of a traced chain is unknown, so pass start=.")
-    else:
-        nowhere = np.zeros(size, bool)
-        structure = Structure(nowhere, nowhere, np.zeros(0, int), mrp.substochastic, False)
-
-    if start is None:
+    structure = None if is_traced((mrp.layout, mrp.probabilities)) else find_structure(mrp)
+    # Where episodes end depends on which closed classes pay, so on the reward too.
+    known = structure is not None and (structure.irreducible or not is_traced(mrp.reward))
+    if start is not None:
+        start = on_host(read_start(start, size))
+    elif structure is not None and (known or not len(structure.traps)):
         start = _default_start(mrp, structure, iid, max_episode_steps is not None)
     else:
-        start = on_host(read_start(start, size))
+        raise TypeError("Where this chain's trajectories go depends on traced numbers, so pass start=.")
     states = np.arange(size, dtype=np.int32)
     starts = Choices.of(np.zeros_like(states), start, states, 1)
     max_episode_steps = 1 if iid else max_episode_steps
-    episodic = structure.episodic or max_episode_steps is not None
-    return ChainSimulator(_moves(mrp, structure), starts, size, episodic, max_episode_steps)
+    if structure is not None and known:
+        moves, episodic = _moves(mrp, structure.settled, structure.absorbing), structure.episodic
+    else:
+        moves, episodic = _moves(mrp, *traced_stops(mrp)), True
+    return ChainSimulator(moves, starts, size, episodic or max_episode_steps is not None, max_episode_steps)
 
 
 def _default_start(mrp: MRP, structure: Structure, iid: bool, truncated: bool) -> np.ndarray:
@@ -106,12 +108,15 @@ def _default_start(mrp: MRP, structure: Structure, iid: bool, truncated: bool) -
     return np.full(mrp.num_states, 1 / mrp.num_states)
 
 
-def _moves(mrp: MRP, structure: Structure) -> Choices:
+def _moves(mrp: MRP, settled: Any, absorbing: Any) -> Choices:
     rows, targets, chances = list_moves(mrp)
     xp: Any = jnp if is_traced(mrp) else np
     rewards = xp.asarray(mrp.reward)[rows]
     if mrp.entry_rewards is not None:  # Rewards per transition leave none for the end of an episode.
         rewards = xp.concatenate([xp.asarray(mrp.entry_rewards), xp.zeros_like(mrp.reward)])
-    targets = xp.where(xp.asarray(structure.settled)[rows], -1, targets)
-    outcomes = outcomes_of(mrp, rows, targets, rewards, structure.absorbing)
+    if is_traced(mrp) and (closed := closed_states(mrp)) is not None:
+        # An infinite value could not be refused here, so the run reports it.
+        rewards = jnp.where((closed & (mrp.reward != 0))[rows], np.nan, rewards)
+    targets = xp.where(xp.asarray(settled)[rows], -1, targets)
+    outcomes = outcomes_of(mrp, rows, targets, rewards, xp.asarray(absorbing)[rows])
     return Choices.of(rows, chances, outcomes, mrp.num_states)

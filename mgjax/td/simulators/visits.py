@@ -1,18 +1,20 @@
-"""Where a chain's trajectories spend their time, and where they get stuck. On the host."""
+"""Where a chain's trajectories spend their time, and where they get stuck."""
 
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.sparse.csgraph import breadth_first_order
 from scipy.sparse.linalg import splu
 
 from mgjax._core.errors import is_traced
 from mgjax._models.mrp import MRP
 from mgjax._planning.evaluation import occupancy
+from mgjax._planning.recurrence import closed_states, communicating_classes, visited_states
+from mgjax._planning.system import operator_of
 from mgjax.td._arguments import put, read_count, read_floats
-from mgjax.td.simulators.choices import discounts
+from mgjax.td.simulators.moves import discounts
 
 # A factorisation costs at most states × bandwidth². Beyond this, multigrid is worth its compilation.
 _DIRECT_WORK = 3e10
@@ -39,19 +41,10 @@ def leaky_laplacian(moves: sp.sparray, leaks: np.ndarray) -> sp.csr_array:
     return sp.csr_array(sp.diags_array(leaks + between.sum(axis=1)) - between)
 
 
-def _closed_classes(matrix: sp.csr_array, leaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each state's class, and for each class whether it is closed."""
-    count, labels = connected_components(matrix, connection="strong")
-    entries, closed = matrix.tocoo(), np.ones(count, bool)
-    closed[labels[entries.row[labels[entries.row] != labels[entries.col]]]] = False
-    closed[labels[leaks]] = False
-    return labels, closed
-
-
 def find_structure(mrp: MRP) -> Structure:
     """The chain's closed classes. Raises if one of them has no finite value."""
     leaks = np.asarray(mrp.termination) > 0
-    labels, closed = _closed_classes(mrp.to_scipy(), leaks)
+    labels, closed = communicating_classes(mrp.to_scipy(), leaks)
     pays = np.ones_like(closed)
     if not is_traced(mrp.reward):
         pays = np.bincount(labels, np.asarray(mrp.reward) != 0) > 0
@@ -71,6 +64,16 @@ def find_structure(mrp: MRP) -> Structure:
     traps = np.unique(labels, return_index=True)[1][closed & ~settled & ~absorbing]
     episodic = bool(leaks.any() or settled.any() or absorbing.any())
     return Structure(settled[labels], absorbing[labels], traps, episodic, irreducible)
+
+
+def traced_stops(mrp: MRP) -> tuple[jax.Array, jax.Array]:
+    """`Structure.settled` and `Structure.absorbing`, found on the device."""
+    graph = jax.lax.stop_gradient(mrp.replace(discount=1.0))
+    closed, first = closed_states(graph), np.arange(mrp.num_states) == 0
+    irreducible = closed.all() & jax.numpy.all(visited_states(graph, first))
+    pays = visited_states(graph, closed & (graph.reward != 0))
+    stays = operator_of(graph).diagonal == 0
+    return closed & ~pays & ~irreducible, stays & pays & ~irreducible
 
 
 def read_start(start: Any, num_states: int, name: str = "start") -> jax.Array:
@@ -102,7 +105,7 @@ def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.nda
     )
     chain.eliminate_zeros()
 
-    labels, closed = _closed_classes(chain, np.zeros(size + 1, bool))
+    labels, closed = communicating_classes(chain, np.zeros(size + 1, bool))
     reached = breadth_first_order(chain, size, return_predecessors=False)
     classes, first = np.unique(labels[reached], return_index=True)
     examples = reached[first][closed[classes]]

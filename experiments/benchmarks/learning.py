@@ -144,6 +144,10 @@ def cases() -> Iterator[Case]:
     )
     yield Case("LSPE, 32 features", td.LSPE(features, 1.0), peers.lspe(32, world.discount, 1), world, 200_000)
 
+    world, matrix = walk(256), np.random.default_rng(0).normal(size=(256, 32))
+    peer = peers.dense_recursive_lstd(matrix, world.discount, 1)
+    yield Case("RLS-TD, 32 dense features", td.RecursiveLSTD(matrix, regularization=1), peer, world, 200_000)
+
 
 def row(name: str, num_seeds: int, num_steps: int, ours: Callable, theirs: Callable, repeats: int) -> Row:
     (seconds, compiling, _), peer_seconds = warm(ours, repeats), warm(theirs, repeats)[0]

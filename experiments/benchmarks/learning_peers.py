@@ -90,6 +90,19 @@ def recursive_lstd(size, discount, regularization) -> Peer:
     return Peer((jnp.zeros(size), jnp.eye(size) / regularization), update, lambda state: state[0])
 
 
+def dense_recursive_lstd(features, discount, regularization) -> Peer:
+    features, size = jnp.asarray(features, jnp.float32), features.shape[1]
+
+    def update(state, t, here, reward, after):
+        (weights, inverse), x, y = state, features[here], features[after]
+        row = (x - discount * y) @ inverse
+        gain = inverse @ x / (1 + row @ x)
+        error = difference(weights @ x, reward, discount, weights @ y)
+        return weights + gain * error, inverse - jnp.outer(gain, row)
+
+    return Peer((jnp.zeros(size), jnp.eye(size) / regularization), update, lambda state: state[0])
+
+
 def lspe(size, discount, regularization) -> Peer:
     sums = lstd(size, discount, 0)
 

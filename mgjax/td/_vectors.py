@@ -10,6 +10,7 @@ from jax import lax
 from mgjax._core.layout import FUSED_SLOTS, row, sum_slots
 from mgjax._core.pytree import pytree, replaced, static
 from mgjax.td._loops.forms import unless_batched
+from mgjax.td._loops.native import MAX_OPERAND
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4
@@ -98,6 +99,13 @@ class Vector:
             ]
             return sum(terms[1:], terms[0])
         return jnp.matmul(self.values, self.pick(array), precision="highest")
+
+    def mix_columns(self, array: jax.Array) -> jax.Array:
+        """`array @ self`."""
+        columns = self.pick(array, axis=1)
+        if columns.size <= MAX_OPERAND:  # A native loop cannot hold this kind of `matmul`.
+            return (columns * self.values).sum(axis=1)
+        return jnp.matmul(columns, self.values, precision="highest")
 
     def add_to(self, array: jax.Array) -> jax.Array:
         if self.indices is None:

@@ -54,7 +54,12 @@ def _learn_chunk(
         simulated, transition = simulator.step(state.simulator, drawn, state.learner)
         return learn(replaced(state, simulator=simulated), transition)
 
-    if simulator.interleaved:
+    if learner._takes_chunks:
+        simulated, transitions = simulate(key, simulator, state, length)
+        scale = jnp.maximum(state.scale, abs(lax.stop_gradient(transitions.reward)).max())
+        learned = learner._update_chunk(state.learner, transitions)
+        state = replaced(state, learner=learned, simulator=simulated, scale=scale)
+    elif simulator.interleaved:
         drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
         state, _ = native.scan(simulate_and_learn, state, drawn)
     else:
@@ -65,10 +70,15 @@ def _learn_chunk(
     return replaced(state, step=state.step + length)
 
 
-def _chunk_length(key: jax.Array, simulator: Simulator, state: RunState, num_seeds: int, length: int) -> int:
+def _chunk_length(
+    key: jax.Array, learner: Learner, simulator: Simulator, state: RunState, num_seeds: int, length: int
+) -> int:
     step_bytes = num_bytes(jax.eval_shape(simulator.draw, key, jnp.zeros(1, jnp.int32)))
-    if not simulator.interleaved:
-        step_bytes += num_bytes(jax.eval_shape(lambda: simulate(key, simulator, state, 1)[1]))
+    if learner._takes_chunks or not simulator.interleaved:
+        one = jax.eval_shape(lambda: simulate(key, simulator, state, 1)[1])
+        step_bytes += num_bytes(one)
+        if learner._takes_chunks:
+            step_bytes += 3 * num_bytes(jax.eval_shape(jax.vmap(learner.features.pair), one))
     longest = min(_CHUNK_STEPS, max(2 * native.MIN_LENGTH, _CHUNK_BYTES // (num_seeds * step_bytes)))
     # A seed's state is copied once a chunk, so a large state needs long chunks.
     longest = max(longest, num_bytes(state) // step_bytes)
@@ -89,7 +99,7 @@ def _advance_seed(
     def learn(state: RunState, length: int) -> RunState:
         if not length:
             return state
-        chunk = _chunk_length(key, simulator, state, num_seeds, length)
+        chunk = _chunk_length(key, learner, simulator, state, num_seeds, length)
         step = partial(_learn_chunk, key, learner, simulator)
         state = lax.scan(lambda state, _: (step(state, chunk), None), state, length=length // chunk)[0]
         return step(state, length % chunk) if length % chunk else state

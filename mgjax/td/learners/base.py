@@ -56,6 +56,14 @@ class Learner:
         """The weights of the finest features, from a learner's state or a run's, with any seed axes."""
         return _weights(self, state.learner if isinstance(state, RunState) else state)
 
+    @property
+    def _takes_chunks(self) -> bool:
+        """Whether a run should hand it many transitions at once, through `_update_chunk`."""
+        return False
+
+    def _update_chunk(self, state: Any, transitions: Transition) -> Any:
+        raise NotImplementedError
+
     def _check(self, transitions: Transition) -> None:
         check_states(transitions, self.features.num_states)
 

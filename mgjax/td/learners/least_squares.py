@@ -3,6 +3,7 @@
 All three sample A = Σ z·(φ(s) - γφ(s'))ᵀ and b = Σ z·r, and keep matrices [features, features].
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from mgjax._core.pytree import assign, pytree, replaced
 from mgjax.td._arguments import read_scalar, read_step_size, step_size_at
 from mgjax.td._dense_solve import solve_refined
 from mgjax.td._double import doubled
+from mgjax.td._loops import native
 from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import Features, Tabular, as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
@@ -58,6 +60,28 @@ class _Matrix(NamedTuple):
         differences = self.differences.add_outer(here + after * -1, direction)
         return _Matrix(differences, self.leaks.add_outer(after * transition.complement, direction))
 
+    def times(self, vector: Vector) -> jax.Array:
+        return self.differences.left_product(vector.values) + self.leaks.left_product(vector.values)
+
+
+class _WideMatrix(NamedTuple):
+    """Aᵀ as one plain sum, which is enough in float64."""
+
+    total: jax.Array
+
+    def add(self, here: Vector, after: Vector, direction: Vector, transition: Transition) -> "_WideMatrix":
+        return _WideMatrix(
+            self.total + _difference(here, after, transition).to_dense()[:, None] * direction.to_dense()
+        )
+
+    def times(self, vector: Vector) -> jax.Array:
+        return vector.dot(self.total)
+
+
+def _difference(here: Vector, after: Vector, transition: Transition) -> Vector:
+    """φ(s) - γφ(s'), with 1 - γ to full precision."""
+    return here + after * -1 + after * transition.complement
+
 
 @pytree
 class LSTD(_LeastSquares):
@@ -90,6 +114,19 @@ class LSTD(_LeastSquares):
         return solve_refined([*terms, self.regularization * self._identity()], state.weights.total)
 
 
+class _Inputs(NamedTuple):
+    here: Vector
+    after: Vector
+    transition: Transition
+    trace_decay: jax.Array | None
+    step_size: Any
+
+
+@functools.cache
+def _repeated(step: Callable[[State, _Inputs], State]) -> Callable[[State, _Inputs], State]:
+    return lambda state, inputs: native.scan(lambda *both: (step(*both), None), state, inputs)[0]
+
+
 @pytree
 class _Recursive(_LeastSquares):
     """A learner that updates an inverse matrix. Its state is a `State`, and what rounding took from that.
@@ -104,11 +141,29 @@ class _Recursive(_LeastSquares):
     def _initial(self, state: State) -> tuple[State, State | None]:
         return state, jax.tree.map(jnp.zeros_like, state) if self._is_doubled(self.features) else None
 
-    def _take(self, step: Callable[..., State], state: Any, transition: Transition, *more: Any) -> Any:
-        here, after = self.features.pair(transition)
-        transition = replaced(transition, observation=None, next_observation=None)
-        inputs = here, after, transition, self.trace_decay, *more
-        return (step(state[0], *inputs), None) if state[1] is None else doubled(step)(*state, *inputs)
+    @property
+    def _takes_chunks(self) -> bool:
+        return self._is_doubled(self.features)
+
+    @staticmethod
+    def _step(state: State, inputs: _Inputs) -> State:
+        raise NotImplementedError
+
+    def _inputs(self, step: jax.Array, transition: Transition) -> _Inputs:
+        numbers = replaced(transition, observation=None, next_observation=None)
+        return _Inputs(*self.features.pair(transition), numbers, self.trace_decay, None)
+
+    @jax.jit
+    def update(self, state: Any, transition: Transition) -> Any:
+        inputs = self._inputs(state[0].step, transition)
+        return (
+            (self._step(state[0], inputs), None) if state[1] is None else doubled(self._step)(*state, inputs)
+        )
+
+    def _update_chunk(self, state: Any, transitions: Transition) -> Any:
+        """Widening the state costs many steps' work, so it is done once for all of these."""
+        steps = state[0].step + jnp.arange(len(transitions.reward), dtype=jnp.int32)
+        return doubled(_repeated(self._step))(*state, jax.vmap(self._inputs)(steps, transitions))
 
     def estimate(self, state: Any) -> jax.Array:
         return state[0].weights.total
@@ -132,18 +187,15 @@ class RecursiveLSTD(_Recursive):
         inverse = self._identity() / self.regularization
         return self._initial(State.initial(self._read_weights(weights), self.trace_decay, inverse))
 
-    @jax.jit
-    def update(self, state: Any, transition: Transition) -> Any:
-        return self._take(_recursive_step, state, transition)
-
-
-def _recursive_step(state: State, here: Vector, after: Vector, transition: Transition, decay: Any) -> State:
-    direction, trace = follow_trace(state.trace, decay, here, transition)
-    difference, inverse = here + after * -1 + after * transition.complement, state.memory
-    gain = (direction.pick(inverse, axis=1) * direction.values).sum(axis=1)
-    gain /= 1 + difference.dot(gain)
-    weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
-    return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
+    @staticmethod
+    def _step(state: State, inputs: _Inputs) -> State:
+        here, after, transition, decay, _ = inputs
+        direction, trace = follow_trace(state.trace, decay, here, transition)
+        difference, inverse = _difference(here, after, transition), state.memory
+        gain = direction.mix_columns(inverse)
+        gain /= 1 + difference.dot(gain)
+        weights = state.weights.add(dense(gain * state.temporal_difference(here, after, transition)))
+        return State(weights, trace, state.step + 1, inverse - gain[:, None] * difference.dot(inverse))
 
 
 @pytree
@@ -169,25 +221,27 @@ class LSPE(_Recursive):
 
     def init(self, weights: Any = None) -> Any:
         weights, identity = self._read_weights(weights), self._identity()
-        memory = identity / self.regularization, _Matrix.like(identity), jnp.zeros_like(weights)
+        wide = self._is_doubled(self.features)
+        matrix = _WideMatrix(jnp.zeros_like(identity)) if wide else _Matrix.like(identity)
+        memory = identity / self.regularization, matrix, jnp.zeros_like(weights)
         return self._initial(State.initial(weights, self.trace_decay, memory))
 
-    @jax.jit
-    def update(self, state: Any, transition: Transition) -> Any:
-        return self._take(_lspe_step, state, transition, step_size_at(self.step_size, state[0].step))
+    def _inputs(self, step: jax.Array, transition: Transition) -> _Inputs:
+        return _Recursive._inputs(self, step, transition)._replace(
+            step_size=step_size_at(self.step_size, step)
+        )
 
-
-def _lspe_step(
-    state: State, here: Vector, after: Vector, transition: Transition, decay: Any, step_size: jax.Array
-) -> State:
-    direction, trace = follow_trace(state.trace, decay, here, transition)
-    # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
-    inverse, matrix, residual = state.memory
-    residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
-    matrix = matrix.add(here, after, direction, transition)
-    gain = here.dot(inverse)
-    scaled = gain / (2 + 2 * here.dot(gain))
-    inverse -= gain[:, None] * scaled + scaled[:, None] * gain  # in halves, which keeps it symmetric
-    change = dense(step_size * dense(residual).dot(inverse))
-    memory = inverse, matrix, residual - sum(part.left_product(change.values) for part in matrix)
-    return State(state.weights.add(change), trace, state.step + 1, memory)
+    @staticmethod
+    def _step(state: State, inputs: _Inputs) -> State:
+        here, after, transition, decay, step_size = inputs
+        direction, trace = follow_trace(state.trace, decay, here, transition)
+        # The residual b - Aθ is carried along. Formed afresh, it would be lost in rounding as γ nears 1.
+        inverse, matrix, residual = state.memory
+        residual = (direction * state.temporal_difference(here, after, transition)).add_to(residual)
+        matrix = matrix.add(here, after, direction, transition)
+        gain = here.dot(inverse)
+        scaled = gain / (2 + 2 * here.dot(gain))
+        inverse -= gain[:, None] * scaled + scaled[:, None] * gain  # in halves, which keeps it symmetric
+        change = dense(step_size * dense(residual).dot(inverse))
+        memory = inverse, matrix, residual - matrix.times(change)
+        return State(state.weights.add(change), trace, state.step + 1, memory)

@@ -25,7 +25,7 @@ def count_kernels(program):
 
 
 @on_cpu
-def test_a_product_is_one_kernel_that_writes_only_its_result():
+def test_a_product_is_one_kernel_that_writes_only_its_result(optimised):
     matrix = Matrix.from_scipy(problems.grid_walk(30, dimensions=3).to_scipy(), np.float32)
     program = compiled(Matrix.__matmul__, matrix, np.ones(27_000, np.float32))
     assert count_kernels(program) == 1
@@ -33,7 +33,7 @@ def test_a_product_is_one_kernel_that_writes_only_its_result():
 
 
 @on_cpu
-def test_a_batched_solve_has_few_kernels_and_its_batch_axis_last():
+def test_a_batched_solve_has_few_kernels_and_its_batch_axis_last(optimised):
     mrp = problems.grid_walk(70)
     hierarchy = disposable_hierarchy(mrp, None, np.float32)
 

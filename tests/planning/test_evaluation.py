@@ -83,7 +83,7 @@ def test_few_cycles_reach_the_float64_truth(name):
     assert_close(solution.value, direct_value(transition, reward, discount))
 
 
-def test_float32_is_right_near_discount_one():
+def test_float32_is_right_near_discount_one(optimised):
     transition, reward, _ = models.arrays(models.CHAINS["greedy"], 2500)
     for discount in (0.999999, 1 - 1e-7):
         assert_close(

@@ -92,7 +92,7 @@ def strip(mode):
 
 @sampled
 @given(seeds, discounts, spreads, magnitudes, shares, shares, st.sampled_from([2, 12, 30]))
-def test_chains_by_multigrid(mode, seed, discount, spread, magnitude, cut, ending, max_cycles):
+def test_chains_by_multigrid(mode, optimised, seed, discount, spread, magnitude, cut, ending, max_cycles):
     pattern, hierarchy = strip(mode)
     mrp = mg.MRP(
         *draw_model(np.random.default_rng(seed), pattern, discount, spread, magnitude, cut, ending / 10),

@@ -159,19 +159,6 @@ def parallel_form(monkeypatch):
     advance.advance.clear_cache()
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation(request):
-    """Most runs here take less time than optimising their code would. The others ask for `optimised`."""
-    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.fixturenames)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
-@pytest.fixture
-def optimised():
-    """Compile as users do."""
-
-
 @pytest.fixture
 def key():
     return jax.random.key(0)

@@ -53,7 +53,7 @@ def by_factorisation(operator: Operator, goal: Goal) -> Correct:
     return correct
 
 
-def cycle_dtype(hierarchy: Hierarchy, goal: Goal) -> type:
+def cycle_dtype(hierarchy: Hierarchy, goal: Goal) -> Any:
     direct = hierarchy.before is None and hierarchy.after is None
     return jnp.float32 if goal.single_precision and direct and not goal.transposed else jnp.float64
 

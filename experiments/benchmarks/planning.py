@@ -57,6 +57,10 @@ def _time(solver: str, make: Callable[[int], Any], size: int, repeats: int) -> T
     return Timing(first, seconds, setup, memory, jax.device_get(result))
 
 
+def _platform() -> str:
+    return jax.numpy.zeros(()).device.platform
+
+
 def _time_anew(device: str, solver: str, name: str, size: int) -> Iterator[Any]:
     jax.config.update("jax_default_device", jax.devices(device)[0])
     yield
@@ -66,7 +70,7 @@ def _time_anew(device: str, solver: str, name: str, size: int) -> Iterator[Any]:
 def measure(solver: str, name: str, size: int, fresh: bool) -> Timing:
     """`fresh` times it in a new process."""
     if fresh:
-        return in_process(_time_anew, jax.numpy.zeros(()).device.platform, solver, name, size, fresh=True)[0]
+        return in_process(_time_anew, _platform(), solver, name, size, fresh=True)[0]
     return _time(solver, MODELS[name], size, 3)
 
 
@@ -110,7 +114,8 @@ def control(names: Iterable[str], size: int, fresh: bool = False) -> Iterator[Ro
 def growth(size: int) -> Iterator[Row]:
     """grid2 at two sizes, tenfold apart."""
     for count in (size, 10 * size):
-        ours = measure("evaluate", "grid2", count, fresh=True)
+        # Not `fresh`: a spawned process inherits this one's record of peak memory.
+        (ours,) = in_process(_time_anew, _platform(), "evaluate", "grid2", count)
         times = ours.warm, ours.setup, ours.first - ours.warm
         yield Row("growth", f"grid2, {count:,} states", "", math.nan, *times, f"peak {ours.memory:.2f} GiB")
 
@@ -131,7 +136,7 @@ np.testing.assert_allclose(returns, [-384.804036836, 6.32746431492], 1e-5)
 
 
 def taxi() -> Iterator[Row]:
-    command = [sys.executable, "-c", _TAXI, jax.numpy.zeros(()).device.platform]
+    command = [sys.executable, "-c", _TAXI, _platform()]
     seconds = min(float(subprocess.check_output(command)) for _ in range(2))
     yield Row(
         "Taxi, new process", "build, evaluate, optimise", "", math.nan, seconds, note="all after `import jax`"

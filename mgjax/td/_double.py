@@ -24,7 +24,7 @@ def _remainder(wide: jax.Array) -> jax.Array:
 def doubled(step: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
     """`step(state, *inputs) -> state` as `(high, low, *inputs) -> (high, low)`.
 
-    Under a derivative it stays in float32.
+    Its derivatives are those of the step in float32.
     """
 
     def wide(*arguments: Any) -> tuple[Any, Any]:

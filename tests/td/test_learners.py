@@ -247,3 +247,15 @@ def test_recursive_least_squares_in_float32_on_dependent_and_unscaled_features(k
     transitions = td.sample(key, td.simulator(mrp), 200_000)
     expected = mg.evaluate(td.estimate_mrp(transitions, 6)).value
     assert_allclose(phi @ td.replay(learner(phi), transitions)[1][-1], expected, rtol=2e-4)
+
+
+def test_a_step_worked_in_float64_has_derivatives_under_vmap(key):
+    mrp, phi = mg.MRP([[0, 1], [1, 0]], [1, 0], 0.5), np.array([[1, 1, 0], [1, 0, 1]])
+
+    def value(scale):
+        simulator = td.simulator(mrp.replace(reward=scale * mrp.reward))
+        return phi[0] @ td.run(key, td.RecursiveLSTD(phi), simulator, 500)[1][-1]
+
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(value)))(jnp.array([1.0, 3]))
+    assert_allclose(values, [4 / 3, 4], rtol=1e-4)
+    assert_allclose(slopes, 4 / 3, rtol=1e-2)

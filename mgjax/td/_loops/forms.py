@@ -23,9 +23,12 @@ def unless_batched(serial: Callable[..., Any], parallel: Callable[..., Any]) -> 
 
 
 def differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, but `plain` wherever a derivative is taken."""
+    """`function`, with the derivatives of `plain`.
+
+    The value always comes from `function`: `vmap` needs its batch axis in the same place either way.
+    """
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), jax.jvp(plain, primals, tangents)[1]))
     return wrapped
 
 

@@ -7,12 +7,18 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
+from mgjax._core.errors import is_traced
 from mgjax._core.limits import check_index_range
 
 
 def float_dtype() -> np.dtype:
     """float32 or float64, by JAX's current mode."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def on_host(array: Any) -> Any:
+    """A concrete array in NumPy, where `jit` does not trace what is done with it."""
+    return array if is_traced(array) else np.asarray(array)
 
 
 def is_sparse(matrix: Any) -> bool:

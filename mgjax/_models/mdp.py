@@ -9,7 +9,7 @@ import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
 from mgjax._core.compiling import jit_by_size
-from mgjax._core.convert import as_csr, is_sparse
+from mgjax._core.convert import as_csr, is_sparse, on_host
 from mgjax._core.errors import is_traced
 from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, locate, pack, sum_into, sum_slots
 from mgjax._core.pytree import assemble, assign, pytree, replaced, static
@@ -69,9 +69,7 @@ class MDP(Process):
             reward = transitions.expected_reward(entries, self.layout, self.probabilities, shape)
         else:
             reward = _per_action(table, shape)
-        permitted, emptied = (
-            mask if is_traced(mask) else np.asarray(mask) for mask in (self.permitted, self.emptied)
-        )
+        permitted, emptied = on_host(self.permitted), on_host(self.emptied)
         reward = checks.round_reward(reward, permitted & ~forbidden)
         revived = emptied & (reward != -np.inf)
         if is_traced((reward, revived)):

@@ -11,7 +11,7 @@ from mgjax._core.batching import batch_any
 
 
 def unless_batched(serial: Callable[..., Any], parallel: Callable[..., Any]) -> Callable[..., Any]:
-    """One function in two forms: `serial` as it stands, and `parallel` under `vmap` and `grad`."""
+    """One function in two forms: `serial` as it stands, and `parallel` under `vmap` and in derivatives."""
     function = jax.custom_batching.custom_vmap(serial)
 
     @function.def_vmap

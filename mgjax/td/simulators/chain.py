@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._core.convert import on_host
 from mgjax._core.errors import is_traced
 from mgjax._core.pytree import assemble, pytree, replaced, static
 from mgjax._models.mrp import MRP
@@ -14,7 +15,7 @@ from mgjax.td._arguments import read_count
 from mgjax.td._loops.random import random_words
 from mgjax.td.simulators.base import Simulator
 from mgjax.td.simulators.choices import Choices
-from mgjax.td.simulators.moves import list_moves, on_host, outcomes_of
+from mgjax.td.simulators.moves import list_moves, outcomes_of
 from mgjax.td.simulators.visits import Structure, find_structure, long_run_shares, read_start, traced_stops
 from mgjax.td.transition import Transition
 
@@ -66,7 +67,8 @@ def simulator(
     An episode ends by termination, or after one step in an absorbing state, and the next one begins.
 
     Args:
-        mrp: the chain. If its transitions are traced, `start` is needed.
+        mrp: the chain. `start` is needed if its transitions are traced, or if its reward is and
+            some states trap a trajectory.
         iid: whether every step begins afresh from `start`. Traces then have nothing to follow.
         start: a state or a distribution. By default the stationary distribution; but episodes begin
             uniformly.

@@ -6,13 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._core.convert import on_host
 from mgjax._core.errors import is_traced
 from mgjax._models.process import Process
-
-
-def on_host(array: Any) -> Any:
-    """A concrete array in NumPy, where `jit` does not trace what is done with it."""
-    return array if is_traced(array) else np.asarray(array)
 
 
 def list_moves(model: Process) -> tuple[Any, Any, Any]:

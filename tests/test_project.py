@@ -9,17 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from mgjax._models import mrp
-from mgjax._planning import evaluation
+from mgjax._evaluation import discounted
+from mgjax._models import mdp, mrp
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    "_core",
+    "_limits",
+    "_jax",
+    "_sparse",
+    "_graphs",
     "_models",
     "_coarsening",
     "_multigrid",
-    "_planning",
+    "_linear",
+    "_evaluation",
+    "_control",
     "td",
     "problems",
     "__init__",
@@ -46,7 +51,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("module", [mrp, evaluation])
+@pytest.mark.parametrize("module", [mrp, mdp, discounted])
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed
@@ -71,7 +76,8 @@ def test_imports_run_one_way():
                 used = rest[0] if rest and rest[0] in LAYERS else "__init__"
                 assert LAYERS.index(used) <= LAYERS.index(layer), f"{path} imports {used}"
             if layer == "_coarsening":
-                assert package != "jax" and (package != "mgjax" or rest[0] == layer), f"{path} reaches JAX"
+                on_host = package != "mgjax" or rest[0] == layer or rest[:2] == ["_sparse", "csr"]
+                assert package != "jax" and on_host, f"{path} reaches JAX"
 
 
 def test_experiments_use_public_names_only():

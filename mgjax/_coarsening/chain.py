@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse as sp
 
+from mgjax._sparse.csr import without_diagonal
+
 OCCUPANCY_SWEEPS = 10
 OCCUPANCY_DAMPING = 0.7
 # The least occupancy, relative to where the sweeps began.
@@ -49,27 +51,9 @@ class Chain:
         return self.leak + self.outflow
 
 
-def row_indices(matrix: sp.csr_array, dtype: type = np.int32) -> np.ndarray:
-    return matrix.tocoo(copy=False).row.astype(dtype, copy=False)
-
-
-def row_entries(matrix: sp.csr_array, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of these rows' entries, row after row, and how many each row has."""
-    ends = matrix.indptr.take(rows + 1)
-    counts = ends - matrix.indptr.take(rows)
-    return np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum()), counts
-
-
 def scramble(count: int) -> np.ndarray:
     """Sixteen fixed pseudo-random bits for each index, to break ties."""
     return np.random.SFC64(0).random_raw(count // 4 + 1).view(np.uint16)[:count]
-
-
-def without_diagonal(matrix: sp.csr_array) -> sp.csr_array:
-    """Drop the diagonal and all zeros, in place."""
-    matrix.data *= matrix.indices != row_indices(matrix)
-    matrix.eliminate_zeros()
-    return matrix
 
 
 def relax_occupancy(chain: Chain) -> np.ndarray:

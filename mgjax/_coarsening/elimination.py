@@ -3,21 +3,19 @@
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._coarsening.chain import Chain, row_entries, without_diagonal
+from mgjax._coarsening.chain import Chain
 from mgjax._coarsening.independent import independent_set
-
-# A level has to remove this share of its states to be worth its cost.
-LEAST_SHARE = 0.2
+from mgjax._sparse.csr import row_entries, without_diagonal
 
 
-def eliminable(chain: Chain) -> np.ndarray | None:
-    """An independent set of states with in × out ≤ in + out neighbours, if a large one is found."""
+def eliminable(chain: Chain, least_share: float) -> np.ndarray | None:
+    """An independent set of states with in × out ≤ in + out neighbours, if they are a large enough share."""
     incoming = np.bincount(chain.weights.indices, minlength=chain.size)
     candidates = (incoming <= 1) | (chain.lengths <= 1) | ((incoming == 2) & (chain.lengths == 2))
-    if np.count_nonzero(candidates) < LEAST_SHARE * chain.size:
+    if np.count_nonzero(candidates) < least_share * chain.size:
         return None
     fine = independent_set(chain.weights, candidates)
-    return fine if LEAST_SHARE * chain.size <= np.count_nonzero(fine) < chain.size else None
+    return fine if least_share * chain.size <= np.count_nonzero(fine) < chain.size else None
 
 
 def eliminate(chain: Chain, fine: np.ndarray) -> Chain:

@@ -3,7 +3,8 @@
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._coarsening.chain import row_indices, scramble
+from mgjax._coarsening.chain import scramble
+from mgjax._sparse.csr import row_indices
 
 ROUNDS = 3
 

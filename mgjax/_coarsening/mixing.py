@@ -19,7 +19,7 @@ DAMPING = 0.9
 STRETCH, CONTRACTION = 4, 0.45
 
 
-def _spreads_like_a_tree(weights: sp.csr_array) -> bool:
+def spreads_like_a_tree(weights: sp.csr_array) -> bool:
     """Whether most three-step paths from a state end in different places, as they do not on a grid."""
     branching = int(np.clip(weights.nnz / weights.shape[0], 2, 5))
     ends = np.linspace(0, weights.shape[0] - 1, SAMPLES).astype(int)
@@ -32,7 +32,7 @@ def _spreads_like_a_tree(weights: sp.csr_array) -> bool:
 
 def mixed_groups(chain: Chain) -> np.ndarray | None:
     """The group of each state, or None if the chain does not mix fast within groups."""
-    if not _spreads_like_a_tree(chain.weights):
+    if not spreads_like_a_tree(chain.weights):
         return None
     weights = chain.weights
     shares = weights.data.astype(np.float32)

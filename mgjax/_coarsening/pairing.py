@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._coarsening.chain import Chain, row_indices, scramble
+from mgjax._coarsening.chain import Chain, scramble
+from mgjax._sparse.csr import row_indices
 
 # On a uniform graph every pair's quality is the degree, so the bound has to grow with it.
 QUALITY_BOUND = 4.5
@@ -32,8 +33,8 @@ class _Graph(NamedTuple):
     mass: np.ndarray
 
 
-def pair(chain: Chain, occupancy: np.ndarray) -> np.ndarray:
-    """The aggregate of each state."""
+def pair(chain: Chain, occupancy: np.ndarray, reduction: float = EDGE_REDUCTION) -> np.ndarray:
+    """The aggregate of each state, for a coarse level with at most 1 / `reduction` of the edges."""
     scale = occupancy / np.max(occupancy * chain.diagonal)
     flow = chain.weights.data.astype(np.float32, copy=False) * np.repeat(
         scale.astype(np.float32), chain.lengths
@@ -42,7 +43,7 @@ def pair(chain: Chain, occupancy: np.ndarray) -> np.ndarray:
     graph = _symmetrise(
         sp.csr_array((flow, chain.weights.indices, chain.weights.indptr), shape=chain.weights.shape), mass
     )
-    target, forced = graph.low.size / EDGE_REDUCTION, False
+    target, forced = graph.low.size / reduction, False
     aggregates, shrinkage = None, 1.0
     for _ in range(MAX_PASSES):
         pairs, size = _pair_once(graph, forced)

@@ -3,20 +3,34 @@
 Traced input cannot raise here, so a fault turns into NaN, which every solver refuses.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from mgjax._core.convert import as_numpy, float_dtype, is_sparse
-from mgjax._core.errors import is_traced
-from mgjax._core.limits import check_memory
-from mgjax._models.process import Horizon
+from mgjax._jax.forms import namespace
+from mgjax._jax.precise import Precise, precisely
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import is_traced
+from mgjax._limits import check_memory
+from mgjax._models.dynamics import TOO_COARSE, Horizon
+from mgjax._sparse.convert import as_numpy, is_sparse
 
-# A row sum this close to 1 is rounding, and counts as exactly 1.
+# A sum of probabilities that should be 1 is taken for 1 when it is this close.
 ROW_SUM_TOLERANCE = 1e-5
+_FLOAT64_ROUNDING = 2.0**-52
+
+COARSE_DISCOUNT = (
+    "The discount is so near 1 that the rounding of its own dtype could move the value by over 0.1%. "
+    "Pass complement=, which is 1 - discount, in its place."
+)
+INVALID_MODEL = (
+    "The model is invalid, and was traced when it was made, so it could not be checked then. Look for "
+    "NaN or infinity, a negative probability, a transition or policy row that does not sum to 1, a "
+    "forbidden or out-of-range action, or a discount outside [0, 1]. Build it outside jit to find the place."
+)
 
 
 def as_floats(array: Any, name: str) -> Any:
@@ -31,7 +45,7 @@ def as_floats(array: Any, name: str) -> Any:
 
 def require(valid: np.ndarray, describe: Callable[[tuple[int, ...]], str]) -> None:
     """Raise with the description of the first place where `valid` is false."""
-    if not np.all(valid):
+    if not np.asarray(valid).all():
         raise ValueError(describe(tuple(map(int, np.unravel_index(np.argmin(valid), np.shape(valid))))))
 
 
@@ -43,36 +57,62 @@ def at(index: tuple[int, ...]) -> str:
     return f" at {place(index)}" if index else ""
 
 
-def read_discount(discount: Any, num_states: int) -> dict[str, Any]:
-    """The discount's fields of a model.
-
-    float32 cannot tell 0.999999 from 0.99999899, yet their values differ by 1%. So what rounding
-    takes from the discount is kept beside it.
-    """
-    discount = as_floats(discount, "discount")
-    if discount.shape not in ((), (num_states,)):
-        raise ValueError(f"discount must be a scalar or have shape ({num_states},), not {discount.shape}.")
-    valid = (discount >= 0) & (discount <= 1)
-    if is_traced(discount):
-        rounded, rounding = jnp.where(valid, discount, np.nan), jnp.zeros_like(discount)
-        return {"discount": rounded, "discount_rounding": rounding, "horizon": Horizon.UNBOUNDED}
-    require(valid, lambda i: f"discount must lie in [0, 1], but is {discount[i]:.17g}{at(i)}.")
-    rounded = discount.astype(float_dtype())
-    return {
-        "discount": rounded,
-        "discount_rounding": np.asarray(discount - rounded, rounded.dtype),
-        "horizon": Horizon.of(np.max(discount)),
-    }
+def rounding_of(given: Any) -> float:
+    """The spacing of the numbers just above 1 in the dtype that the user gave, or the coarsest of a list's."""
+    if isinstance(given, list | tuple):
+        parts = given if given and np.ndim(getattr(given[0], "shape", 0)) else given[:1]
+        return max(map(rounding_of, parts), default=_FLOAT64_ROUNDING)
+    dtype = getattr(given, "dtype", np.dtype(float))
+    return max(float(jnp.finfo(dtype).eps), _FLOAT64_ROUNDING) if _is_float(dtype) else _FLOAT64_ROUNDING
 
 
-def round_reward(reward: Any, allowed: Any = None) -> Any:
-    """Check and round a reward. With `allowed`, it may be -inf, and anything where forbidden."""
-    if allowed is not None:
-        reward = (jnp if is_traced((reward, allowed)) else np).where(allowed, reward, -np.inf)
-    if is_traced(reward):
-        return reward
+@functools.cache
+def _is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
+
+
+def sum_tolerance(rounding: float) -> float:
+    """How far from 1 a sum of probabilities may be, and still be taken for 1."""
+    return max(ROW_SUM_TOLERANCE, 2 * rounding)
+
+
+def read_discount(discount: Any, complement: Any, num_states: int) -> dict[str, Any]:
+    """The discount's fields of `Dynamics`, from the discount or from 1 - discount."""
+    if (discount is None) == (complement is None):
+        raise ValueError("Give either discount or complement, which is 1 - discount, and not both.")
+    name, given = ("discount", discount) if complement is None else ("complement", complement)
+    number = as_floats(given, name)
+    if number.shape not in ((), (num_states,)):
+        raise ValueError(f"{name} must be a scalar or have shape ({num_states},), not {number.shape}.")
+    # Half a spacing of the discount's dtype moves the value by over 0.1% when the complement is under this.
+    rounding = rounding_of(given)
+    least = 250 * rounding if complement is None and rounding > _FLOAT64_ROUNDING else 0.0
+    horizon = Horizon.UNBOUNDED
+    if not is_traced(number):
+        require(
+            (number >= 0) & (number <= 1),
+            lambda i: f"{name} must lie in [0, 1], but is {number[i]:.17g}{at(i)}.",
+        )
+        require(
+            (number == 1) | (1 - number >= least),
+            lambda i: f"discount is {number[i]:.9g}{at(i)}. {COARSE_DISCOUNT}",
+        )
+        horizon = Horizon.of(np.min(1 - number if complement is None else number))
+    own, other = precisely(_with_complement, Precise.of(number), least)
+    fields = (own, other) if complement is None else (other, own)
+    return {"discount": fields[0], "complement": fields[1], "horizon": horizon}
+
+
+def _with_complement(number: Any, least: Any) -> tuple[Any, Any]:
+    xp = namespace(number)
+    number = xp.where((number >= 0) & (number <= 1), number, np.nan)
+    return number, xp.where((number < 1) & (1 - number < least), TOO_COARSE, 1 - number)
+
+
+def check_reward(reward: Any, may_forbid: bool = False) -> None:
+    """A concrete reward must be finite and in range. With `may_forbid`, it may also be -inf."""
     finite = np.isfinite(reward)
-    valid = finite if allowed is None else finite | (reward == -np.inf)
+    valid = finite | (reward == -np.inf) if may_forbid else finite
     require(valid, lambda i: f"reward must be finite, but is {reward[i]}{at(i)}.")
     largest, limits = np.max(abs(reward), where=finite, initial=0), np.finfo(float_dtype())
     if largest > float(limits.max) or 0 < largest < float(limits.tiny):
@@ -80,65 +120,65 @@ def round_reward(reward: Any, allowed: Any = None) -> Any:
             f"The largest reward, {largest:g}, is out of the range of {limits.dtype}. "
             "Rescale the reward, or enable float64 with jax.config.update('jax_enable_x64', True)."
         )
-    return reward.astype(limits.dtype)
 
 
-def check_row_sums(sums: np.ndarray, matters: Any, substochastic: bool, transposed: bool) -> None:
+def read_vector(vector: Any, name: str, num_states: int, finite: bool = False) -> Any:
+    """One number for each state, as `as_floats` gives it."""
+    vector = as_floats(vector, name)
+    if vector.shape != (num_states,):
+        raise ValueError(f"{name} must have one entry per state, shape ({num_states},), not {vector.shape}.")
+    if finite and not is_traced(vector):
+        require(np.isfinite(vector), lambda i: f"{name} must be finite, not {vector[i]}{at(i)}.")
+    return vector
+
+
+def check_row_sums(sums: np.ndarray, valid: np.ndarray, transposed: bool = False, name: str = "sums") -> None:
     """`sums` is [S] or [S, A]; `transposed` says that the columns sum to 1."""
 
     def describe(index: tuple[int, ...]) -> str:
         row = f"row {np.ravel_multi_index(index, sums.shape)} ({place(index)})"
-        message = f"transition {row} sums to {sums[index]:.7g}, not 1. "
+        message = f"transition {row} {name} to {sums[index]:.7g}, not 1. "
         if transposed:
             return message + "The columns sum to 1, so it looks transposed: pass transition.T."
         if sums[index] < 1:
             return message + "If the missing mass ends the episode, pass substochastic=True."
+        if name != "sums":
+            return message + "Scale each row to sum to 1 - termination."
         return message + "Divide each row by its sum."
 
-    require(valid_sums(sums, substochastic) | ~np.asarray(matters), describe)
-
-
-def valid_sums(sums: Any, substochastic: bool) -> Any:
-    return sums <= 1 + ROW_SUM_TOLERANCE if substochastic else abs(sums - 1) <= ROW_SUM_TOLERANCE
-
-
-def normalise(sums: Any) -> tuple[Any, Any]:
-    """The divisor of each row, and its chance of ending the episode.
-
-    Under differentiation the chance of ending remains 1 - sum, so the derivative in a transition
-    probability is that of (I - γP)⁻¹r.
-    """
-    whole = abs(sums - 1) <= ROW_SUM_TOLERANCE
-    if not is_traced(sums):
-        return np.where(whole, sums, 1), np.where(whole, 0, 1 - sums)
-    divisor = lax.stop_gradient(jnp.where(whole, sums, 1))
-    return divisor, (divisor - sums) / divisor
+    require(valid, describe)
 
 
 def read_policy(policy: Any, allowed: Any) -> Any:
-    """The policy as [S, A] probabilities whose rows sum to 1."""
+    """Actions [S] as integers, or probabilities [S, A]. A traced policy is checked where it is used."""
     num_states, num_actions = allowed.shape
-    policy = as_floats(policy, "policy")
+    tolerance, policy = sum_tolerance(rounding_of(policy)), as_floats(policy, "policy")
     if policy.shape not in ((num_states,), allowed.shape):
         raise ValueError(
             f"policy must be actions of shape ({num_states},) or probabilities of shape "
             f"{allowed.shape}, not {policy.shape}."
         )
-    given = policy
-    if policy.ndim == 1:
-        policy = (policy[:, None] == np.arange(num_actions)).astype(policy.dtype)
-    sums = policy.sum(axis=1)
-    whole, legal = abs(sums - 1) <= ROW_SUM_TOLERANCE, (policy == 0) | allowed
     if is_traced((policy, allowed)):
-        valid = whole & (legal & (policy >= 0)).all(axis=1)
-        # Differentiating the division leaves advantages, not action values, in the gradient.
-        # Near discount 1 those would cancel, in float32, in the caller's softmax.
-        return jnp.where(valid[:, None], jnp.asarray(policy / sums[:, None], float_dtype()), np.nan)
-    if given.ndim == 1:
-        require(
-            whole, lambda i: f"policy must be an action in 0..{num_actions - 1}, not {given[i]:g}{at(i)}."
+        if policy.ndim == 1:
+            policy = (policy[:, None] == np.arange(num_actions)[None]).astype(policy.dtype)
+        valid = (abs(policy.sum(axis=1) - 1) <= tolerance) & (((policy == 0) | allowed) & (policy >= 0)).all(
+            axis=1
         )
+        return jnp.where(valid[:, None], policy, np.nan)
+    forbidden = "policy takes a forbidden action{}. Mask it with mdp.allowed."
+    if policy.ndim == 1:
+        require(
+            np.isin(policy, np.arange(num_actions)),
+            lambda i: f"policy must be an action in 0..{num_actions - 1}, not {policy[i]:g}{at(i)}.",
+        )
+        actions = policy.astype(np.int32)
+        require(allowed[np.arange(num_states), actions], lambda i: forbidden.format(at((*i, actions[i]))))
+        return actions
+    sums = policy.sum(axis=1)
     require(policy >= 0, lambda i: f"policy must be a probability, but is {policy[i]:g}{at(i)}.")
-    require(whole, lambda i: f"policy row {i[0]} sums to {sums[i]:.7g}, not 1. Apply softmax to logits.")
-    require(legal, lambda i: f"policy takes a forbidden action{at(i)}. Mask it with mdp.allowed.")
-    return (policy / sums[:, None]).astype(float_dtype())
+    require(
+        abs(sums - 1) <= tolerance,
+        lambda i: f"policy row {i[0]} sums to {sums[i]:.7g}, not 1. Apply softmax to logits.",
+    )
+    require((policy == 0) | allowed, lambda i: forbidden.format(at(i)))
+    return policy

@@ -8,8 +8,8 @@ import scipy.sparse as sp
 from mgjax._models import checks
 
 
-def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray]:
-    """The transitions that go on, [S * A, S], and the expected reward, [S, A].
+def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray, np.ndarray]:
+    """The transitions that go on, [S * A, S], and the expected reward and chance of ending, [S, A].
 
     `P[state][action]` lists (probability, next state, reward, terminated). A successor can repeat.
     """
@@ -27,7 +27,9 @@ def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray]:
     def total(weights: np.ndarray) -> np.ndarray:
         return np.bincount(rows, weights, shape[0] * shape[1]).reshape(shape)
 
-    checks.check_row_sums(total(probability), True, substochastic=False, transposed=False)
+    sums = total(probability)
+    checks.check_row_sums(sums, abs(sums - 1) <= checks.ROW_SUM_TOLERANCE)
+    probability = probability / sums.ravel()[rows]
     on = ~terminated.astype(bool)
     transition = sp.coo_array((probability[on], (rows[on], successor[on])), (shape[0] * shape[1], shape[0]))
-    return transition, total(probability * reward)
+    return transition, total(probability * reward), total(probability * ~on)

@@ -1,75 +1,107 @@
 """What reward and decision processes share."""
 
-import enum
-from typing import Any
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
-from jax import lax
+from jax.experimental.sparse import BCOO
 
-from mgjax._core.errors import is_traced
-from mgjax._core.layout import Dense, Layout
-from mgjax._core.pytree import pytree, static
-
-
-class Horizon(enum.Enum):
-    """An upper limit on 1 / (1 - discount) that is known at compile time."""
-
-    SHORT = 2e5  # a multigrid cycle can run in float32
-    LONG = 2e7  # the discount alone gives a good error bound
-    UNBOUNDED = np.inf  # the discount may be 1, or is traced
-
-    @classmethod
-    def of(cls, discount: float) -> "Horizon":
-        return next(horizon for horizon in cls if discount <= 1 - 1 / horizon.value)
+from mgjax._jax.precise import Precise, exact, precisely, working
+from mgjax._jax.pytree import is_traced, pytree, replaced, static
+from mgjax._models import checks, readers
+from mgjax._models.dynamics import Dynamics
+from mgjax._models.tables import Table, contents_of
+from mgjax._sparse.layouts import Dense
 
 
 @pytree
 class Process:
-    """The stored model. Row i of I - γP is kept as leak_i·v_i + Σ_j γ·p_ij·(v_i - v_j).
+    """A stored model. It keeps the numbers that it was given to float64 precision, in float32 mode too."""
 
-    The leak is (1 - γ) + γ·termination. No number in this form is a difference of two others, so
-    rounding each to float32 moves the value by about 1e-7 however close to 1 the discount is.
-    """
-
-    reward: jax.Array
-    discount: jax.Array
-    termination: jax.Array
-    layout: Layout
-    probabilities: jax.Array
-    discount_rounding: jax.Array
+    dynamics: Dynamics
+    rewards: Precise  # expected: [S] or [S, A]
     substochastic: bool = static()
-    horizon: Horizon = static()
+    ends_outright: bool = static()  # whether `termination` was given, and so outlasts a new `transition`
+
+    def _for_jax(self) -> Self:
+        """A model has the same leaves whether it was made from traced arrays or from concrete ones."""
+        table = self.dynamics.table
+        if not isinstance(table, Table) or not is_traced(table):
+            return self
+        return replaced(self, dynamics=replaced(self.dynamics, table=table.filled()))
 
     @property
     def num_states(self) -> int:
-        return self.layout.shape[1]
+        return self.dynamics.num_states
+
+    @property
+    def reward(self) -> jax.Array:
+        return self.rewards.working()
+
+    @property
+    def discount(self) -> jax.Array:
+        return self.dynamics.discount.working()
 
     @property
     def complement(self) -> jax.Array:
         """1 - discount, to full relative precision."""
-        return (1 - self.discount) - lax.stop_gradient(self.discount_rounding)
+        return self.dynamics.complement.working()
+
+    @property
+    def termination(self) -> jax.Array:
+        """The chance of ending the episode."""
+        chances = self.dynamics.termination
+        return chances.working().T if is_traced(chances) else Precise(chances.exact().T).working()
+
+    def normalised_table(self) -> Table:
+        """The probabilities, with each row and its chance of ending adding up to 1."""
+        table = self.dynamics.table
+        return table.holding(precisely(_normalised, table, self.dynamics.normaliser))
 
     def to_scipy(self) -> sp.csr_array:
-        """The transition matrix on the host: [S, S], or [S * A, S] with row `s * A + a`."""
-        matrix = self.layout.to_scipy(self.probabilities)
+        """The transition matrix on the host, in float64: [S, S], or [S * A, S] with row `s * A + a`."""
+        matrix = _normalised(*exact((self.dynamics.table, self.dynamics.normaliser))).csr
+        matrix = readers.regrouped(matrix, self.num_states).copy()
         matrix.eliminate_zeros()
         matrix.sum_duplicates()
-        return matrix[np.arange(matrix.shape[0]).reshape(-1, self.num_states).T.ravel()]
+        return matrix
+
+    def _as_jax(self, table: Table) -> jax.Array | BCOO:
+        """A table as users hold it: dense, or BCOO with row `s * A + a`."""
+        matrix, size = working(table), self.num_states
+        if isinstance(matrix.layout, Dense):
+            return matrix.values.reshape(*self.rewards.shape, size)
+        rows, columns = matrix.layout.coordinates(jnp if is_traced(matrix.layout) else np)
+        rows = rows % size * (matrix.shape[0] // size) + rows // size
+        return readers.as_traced_bcoo(rows, columns, matrix.values, matrix.shape)
+
+    def _with_discount(self, discount: Any, complement: Any) -> Self:
+        if discount is None and complement is None:
+            return self
+        fields = checks.read_discount(discount, complement, self.num_states)
+        return replaced(self, dynamics=replaced(self.dynamics, **fields))
+
+    def _moves_for(self, transition: Any, termination: Any) -> tuple[Any, Any]:
+        """The arguments that `replace` reads anew when either of them is given."""
+        if transition is None:
+            table = self.dynamics.table
+            transition = self._as_jax(self.normalised_table()) if is_traced(table) else self.to_scipy()
+            transition = transition.toarray() if table.is_dense and sp.issparse(transition) else transition
+        if termination is None and self.ends_outright:
+            chances = self.dynamics.termination
+            termination = self.termination if is_traced(chances) else chances.exact().T
+        return transition, termination
 
     def _describe(self, size: str) -> str:
         discount = "traced"
-        if not is_traced((self.discount, self.discount_rounding)):
-            exact = np.asarray(self.discount, np.float64) + np.asarray(self.discount_rounding)
-            discount = f"{exact:.12g}" if exact.ndim == 0 else f"{exact.min():.12g} to {exact.max():.12g}"
-        storage = "dense" if isinstance(self.layout, Dense) else "sparse"
+        if not is_traced(self.dynamics.discount):
+            number = self.dynamics.discount.exact()
+            discount = f"{number:.12g}" if number.ndim == 0 else f"{number.min():.12g} to {number.max():.12g}"
+        storage = "dense" if self.dynamics.table.is_dense else "sparse"
         return f"{type(self).__name__}({size}, discount {discount}, {storage})"
 
 
-def on_device(fields: dict[str, Any]) -> dict[str, Any]:
-    """Fields with their NumPy arrays moved to JAX's default device."""
-    with jax.ensure_compile_time_eval():
-        return jax.tree.map(
-            lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, fields
-        )
+def _normalised(table: Any, normaliser: Any) -> Any:
+    return contents_of(table.scale_rows(normaliser.ravel()))

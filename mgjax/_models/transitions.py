@@ -1,8 +1,4 @@
-"""Transition tables in any accepted form, brought to the form that models store.
-
-Stored rows are ordered action by action (row `a * S + s`), so that a maximum over actions is an
-elementwise one. A chain is the case of one action.
-"""
+"""Checking and storing the probabilities of a model."""
 
 import math
 from typing import Any
@@ -10,187 +6,164 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse as sp
-from jax.experimental.sparse import BCOO, BCSR
 
-from mgjax._core.convert import as_csr, float_dtype, is_sparse, plain_bcoo
-from mgjax._core.errors import is_traced
-from mgjax._core.layout import Dense, Layout, coordinates, host_coordinates, pack
-from mgjax._core.limits import check_index_range
-from mgjax._models import checks
+from mgjax._jax.forms import namespace, stop_gradient
+from mgjax._jax.precise import Precise, precisely
+from mgjax._jax.pytree import assemble, is_traced
+from mgjax._limits import check_index_range
+from mgjax._models import checks, readers
+from mgjax._models.tables import Pattern, Table, evenly
+from mgjax._sparse.convert import as_csr, is_sparse
+from mgjax._sparse.host import HostMatrix
+from mgjax._sparse.layouts import Dense, scattered
+from mgjax._sparse.operators import AnyMatrix
+from mgjax._sparse.sums import Pair, split_row_sums
 
-
-def is_per_action_list(table: Any) -> bool:
-    """A list of matrices holds one for each action; nested lists of numbers are one array."""
-    objects = isinstance(table, np.ndarray) and table.dtype == object and table.ndim == 1
-    listed = isinstance(table, list | tuple) or objects
-    return listed and any(len(getattr(part, "shape", ())) == 2 for part in table)
-
-
-def as_table(table: Any, name: str) -> Any:
-    """A sparse matrix as it is, a list of matrices as one table, anything else as an array."""
-    if not is_per_action_list(table):
-        return table if is_sparse(table) else checks.as_floats(table, name)
-    parts = [as_table(part, name) for part in table]
-    num_states, num_actions = parts[0].shape[-1], len(parts)
-    for action, part in enumerate(parts):
-        if part.shape != (num_states, num_states):
-            raise ValueError(
-                f"{name} is a list of one [S, S] matrix per action, but {name}[{action}] has shape "
-                f"{part.shape}. For one [A, S] matrix per state, pass np.stack({name})."
-            )
-    if not any(map(is_sparse, parts)):
-        return (jnp if is_traced(parts) else np).stack(parts, axis=1)
-    if not is_traced(parts):
-        stacked = sp.vstack([as_csr(part, name) for part in parts], format="csr")
-        return stacked[np.arange(num_actions * num_states).reshape(num_actions, -1).T.ravel()]
-    rows, columns, values = zip(*(_traced_entries(part, 1, name) for part in parts), strict=True)
-    row = jnp.concatenate([part * num_actions + action for action, part in enumerate(rows)])
-    indices = jnp.stack([row, jnp.concatenate(columns)], axis=1)
-    return BCOO((jnp.concatenate(values), indices), shape=(num_states * num_actions, num_states))
-
-
-def count_actions(shape: tuple[int, ...]) -> int:
-    check_index_range(math.prod(shape[:-1]), "transition")
-    if len(shape) == 3 and shape[0] != shape[2] == shape[1]:
-        raise ValueError(
-            f"transition has shape {shape}, which looks like [A, S, S], and the layout is [S, A, S]. "
-            "Pass np.transpose(transition, (1, 0, 2))."
-        )
-    if 0 not in shape and len(shape) == 3 and shape[0] == shape[2]:
-        return shape[1]
-    if 0 not in shape and len(shape) == 2 and shape[0] % shape[1] == 0:
-        return shape[0] // shape[1]
-    raise ValueError(
-        f"transition must be [S, A, S], [S * A, S] or a list of A matrices [S, S], but has shape {shape}."
-    )
-
-
-def _traced_entries(table: Any, num_actions: int, name: str) -> tuple[Any, Any, Any]:
-    """The stored rows, columns and values of a table that is sparse, or sits beside sparse ones."""
-    if isinstance(table, BCOO | BCSR):
-        table = plain_bcoo(table)
-        stored = (table.indices < np.array(table.shape)).all(axis=1)
-        indices = jnp.where(stored[:, None], table.indices, 0).astype(jnp.int32)
-        rows = indices[:, 0] if table.ndim == 2 else indices[:, 0] * num_actions + indices[:, 1]
-        columns, values = indices[:, -1], jnp.where(stored, table.data, 0)
-    elif is_traced(table):
-        layout = Dense((table.size // table.shape[-1], table.shape[-1]))
-        rows, columns, values = layout.rows(), layout.columns(), table.ravel()
-    else:
-        entries = as_csr(table, name).tocoo()
-        rows, columns, values = entries.row, entries.col, entries.data
-    rows = rows % num_actions * table.shape[-1] + rows // num_actions
-    return rows, columns, jnp.asarray(values, float_dtype())
-
-
-def _by_action(rows: Any, num_actions: int) -> Any:
-    """A dense table's rows in stored order."""
-    num_states = rows.shape[-1]
-    return rows.reshape(num_states, num_actions, num_states).swapaxes(0, 1).reshape(-1, num_states)
+# A plain sum of this many probabilities is accurate enough for the error bound.
+_SHORT_ROW = 16
+_GRID = 2.0**-50
 
 
 def read_transition(
-    table: Any, shape: tuple[int, ...], substochastic: bool, matters: Any = True
+    given: Any,
+    shape: tuple[int, ...],
+    rounding: float,
+    substochastic: bool,
+    termination: Any,
+    matters: Any = True,
 ) -> tuple[dict[str, Any], Any]:
-    """A model's transition fields, and which rows are valid. `shape` is (S,) or (S, A).
+    """The transition fields of `Dynamics`, and which rows are valid. `shape` is (S,) or (S, A).
 
-    A row for which `matters` is false may be invalid, and is then emptied.
+    A row for which `matters` is false may be invalid, and then counts as empty.
     """
-    num_states, num_actions = shape[0], int(np.prod(shape[1:]))
-    check_index_range(num_states * num_actions, "transition")
-    if not is_sparse(table):
-        check_index_range(table.size, "A dense transition")
-    if is_traced(table):
-        return _read_traced(table, shape, substochastic, matters)
-    matters = np.zeros(shape, bool) if is_traced(matters) else np.broadcast_to(matters, shape)
-
-    matrix = as_csr(table, "transition")
-    lengths = np.diff(matrix.indptr)
-    faults = np.flatnonzero(~(matrix.data >= 0))
-    fault_rows = np.searchsorted(matrix.indptr, faults, side="right") - 1
-    checks.require(
-        ~matters.ravel()[fault_rows],
-        lambda k: (
-            f"transition must hold probabilities, but has {matrix.data[faults[k]]:g} in row "
-            f"{fault_rows[k]}, column {matrix.indices[faults[k]]}."
-        ),
-    )
-    sums = matrix @ np.ones(num_states)
-    sums[fault_rows] = np.inf
-    valid = checks.valid_sums(sums, substochastic)
-    if not valid.all():
-        transposed = len(shape) == 1 and checks.valid_sums(matrix.sum(axis=0), False).all()
-        checks.check_row_sums(sums.reshape(shape), matters, substochastic, transposed)
-        matrix.data[np.repeat(~valid, lengths)] = 0
-    divisor, termination = checks.normalise(np.where(valid, sums, 0))
-    matrix.data /= np.repeat(divisor, lengths)
-
-    layout, probabilities = store(matrix, num_actions, dense=not is_sparse(table))
-    termination = termination.reshape(shape).astype(float_dtype())
-    return {"layout": layout, "probabilities": probabilities, "termination": termination}, valid.reshape(
-        shape
-    )
-
-
-def store(matrix: sp.csr_array, num_actions: int, dense: bool) -> tuple[Layout, np.ndarray]:
-    """The layout and values of a matrix whose rows are ordered `s * A + a`."""
-    if num_actions > 1:
-        matrix = matrix[np.arange(matrix.shape[0]).reshape(-1, num_actions).T.ravel()]
-    if dense:
-        return Dense(matrix.shape), matrix.astype(float_dtype()).toarray().ravel()
-    return pack(matrix, float_dtype())
-
-
-def _read_traced(
-    table: Any, shape: tuple[int, ...], substochastic: bool, matters: Any
-) -> tuple[dict[str, Any], Any]:
-    num_states, num_actions = shape[0], int(np.prod(shape[1:]))
-    layout: Layout
-    if is_sparse(table):
-        rows, columns, values = _traced_entries(table, num_actions, "transition")
-        layout = coordinates(rows, columns, (num_states * num_actions, num_states))
+    check_index_range(math.prod(shape), "transition")
+    if not is_sparse(given):
+        check_index_range(given.size, "A dense transition")
+    ending = _read_termination(termination, shape, matters)
+    if is_traced(given):
+        table, faulty = _traced_table(given, shape), np.zeros(shape, bool)
     else:
-        layout, values = Dense((num_states * num_actions, num_states)), _by_action(table, num_actions).ravel()
-    sums = layout.sum_rows(lambda p, *_: jnp.where(p >= 0, p, jnp.inf), values)
-    valid = checks.valid_sums(sums, substochastic)
-    divisor, termination = checks.normalise(jnp.where(valid, sums, 0))
-    values = layout.map(lambda p, at_row, _: jnp.where(at_row(valid), p, 0) / at_row(divisor), values)
-    valid, termination = (rows.reshape(shape[::-1]).T for rows in (valid, termination))
-    termination = jnp.where(valid | ~jnp.asarray(matters), termination, jnp.nan)
-    return {"layout": layout, "probabilities": values, "termination": termination}, valid
+        table, faulty = _host_table(given, shape, np.zeros(shape, bool) if is_traced(matters) else matters)
+    limits = checks.sum_tolerance(rounding), rounding if substochastic else np.inf
+    normaliser, ending, sums = precisely(_normalise, table, ending, faulty.T, *limits)
+    fields = {"table": table, "normaliser": normaliser, "termination": ending}
+    if is_traced(sums):
+        return fields, ~jnp.isnan(sums.working().T)
+    valid = ~np.isnan(sums.exact().T)
+    if not valid.all() and not is_traced(matters):
+        matrix = table.exact()
+        totals = matrix.row_sums().reshape(shape[::-1]).T + (
+            0 if termination is None else checks.as_floats(termination, "termination")
+        )
+        transposed = len(shape) == 1 and bool((abs(matrix.T.row_sums() - 1) <= limits[0]).all())
+        name = "sums" if termination is None else "and its termination sum"
+        checks.check_row_sums(totals, valid | ~np.asarray(matters), transposed, name)
+    return fields, valid
 
 
-def entry_rewards(table: Any, layout: Layout, num_actions: int) -> Any:
-    """A reward per transition, laid out like the model's probabilities."""
-    num_states = layout.shape[1]
-    stored_rows, columns = (
-        (layout.rows(), layout.columns()) if is_traced(layout) else host_coordinates(layout)
+def _read_termination(termination: Any, shape: tuple[int, ...], matters: Any) -> Precise | None:
+    if termination is None:
+        return None
+    chances = checks.as_floats(termination, "termination")
+    if chances.shape not in ((), shape):
+        raise ValueError(f"termination must be a scalar or have shape {shape}, not {chances.shape}.")
+    chances = namespace(chances).broadcast_to(chances, shape)
+    if not is_traced((chances, matters)):
+        checks.require(
+            (chances >= 0) & (chances <= 1 + checks.ROW_SUM_TOLERANCE) | ~np.asarray(matters),
+            lambda i: f"termination must be a probability, but is {chances[i]:g}{checks.at(i)}.",
+        )
+    return Precise.of(chances.T)
+
+
+def _host_table(given: Any, shape: tuple[int, ...], matters: Any) -> tuple[Table, np.ndarray]:
+    """Also the rows that held something other than probabilities."""
+    matrix, faulty = as_csr(given, "transition"), np.zeros(shape, bool)
+    if not (matrix.data.min(initial=0) >= 0 and matrix.data.max(initial=0) < np.inf):
+        faults = np.flatnonzero(~(np.isfinite(matrix.data) & (matrix.data >= 0)))
+        rows = np.searchsorted(matrix.indptr, faults, side="right") - 1
+        checks.require(
+            ~np.broadcast_to(matters, shape).ravel()[rows],
+            lambda k: (
+                f"transition must hold probabilities, but has {matrix.data[faults[k]]:g} in row "
+                f"{rows[k]}, column {matrix.indices[faults[k]]}."
+            ),
+        )
+        faulty.flat[rows], matrix.data[faults] = True, 0
+    matrix = readers.regrouped(matrix, math.prod(shape[1:]))
+    pattern = Pattern(lambda: matrix, None if is_sparse(given) else Dense(matrix.shape))
+    return Table.on_pattern(pattern, HostMatrix(matrix), len(shape) == 2), faulty
+
+
+def _traced_table(given: Any, shape: tuple[int, ...]) -> Table:
+    stored_shape, has_actions = (math.prod(shape), shape[0]), len(shape) == 2
+    if not is_sparse(given):
+        values = assemble(Precise, rounded=given.ravel(), remainder=None)
+        return Table.on_layout(Dense(stored_shape), values, has_actions)
+    rows, columns, entries = stored_entries(given, math.prod(shape[1:]), "transition")
+    if is_traced((rows, columns)):
+        values = precisely(
+            _add_up, Precise.of(entries), readers.group_positions(rows, columns), jnp.zeros_like(entries)
+        )
+        return Table.on_layout(scattered(rows, columns, stored_shape), values, has_actions)
+    pattern = Pattern(lambda: evenly(rows, columns, stored_shape))
+    values = precisely(
+        _add_up, Precise.of(entries), pattern.places(rows, columns), jnp.zeros(pattern.layout.size)
     )
-    rows = stored_rows % num_states * num_actions + stored_rows // num_states
-    if not is_traced((table, layout)):
-        matrix = as_csr(table, "reward") if is_sparse(table) else table.reshape(layout.shape)
-        return matrix[rows, columns] if rows.size else np.zeros(0)
-    if not is_sparse(table):
-        return jnp.asarray(table, float_dtype()).reshape(layout.shape)[rows, columns]
-    return _look_up(*_traced_entries(table, num_actions, "reward"), stored_rows, columns)
+    return Table.on_pattern(pattern, values, has_actions)
 
 
-def _look_up(rows: Any, columns: Any, values: jax.Array, wanted_rows: Any, wanted_columns: Any) -> jax.Array:
-    """The sum of the given entries at each wanted position, by one sort of both lists."""
-    rows, columns = jnp.concatenate([rows, wanted_rows]), jnp.concatenate([columns, wanted_columns])
-    order = jnp.lexsort((columns, rows))
-    starts = (jnp.diff(rows[order], prepend=-1) != 0) | (jnp.diff(columns[order], prepend=-1) != 0)
-    position = jnp.zeros_like(order).at[order].set(jnp.cumsum(starts) - 1)
-    return jax.ops.segment_sum(values, position[: values.size], rows.size)[position[values.size :]]
+def _add_up(entries: jax.Array, places: jax.Array, zeros: jax.Array) -> jax.Array:
+    return zeros.astype(entries.dtype).at[places].add(entries)
 
 
-def expected_reward(rewards: Any, layout: Layout, probabilities: Any, shape: tuple[int, ...]) -> Any:
-    """Σ P(s' | row) r(row, s'). A transition that cannot happen may carry any reward."""
-    if is_traced((rewards, layout, probabilities)):
-        products = probabilities * jnp.where(jnp.isfinite(rewards) | (probabilities > 0), rewards, 0)
-        sums = layout.sum_rows(lambda product, *_: product, products)
+def stored_entries(given: Any, num_actions: int, name: str) -> tuple[Any, Any, jax.Array]:
+    """`readers.entries_of`, with the rows in stored order."""
+    rows, columns, values = readers.entries_of(given, name)
+    return rows % num_actions * given.shape[-1] + rows // num_actions, columns, values
+
+
+def _row_sums(matrix: AnyMatrix, rounding: Any) -> tuple[Pair, Any]:
+    """Each row's sum, to twice the digits of float64 where that matters, and its length."""
+    if not isinstance(matrix, HostMatrix):
+        sums = split_row_sums(matrix, lambda p, *_: jnp.where(p >= 0, p, np.inf), _GRID)
+        return sums, matrix.sum_rows(lambda p, *_: (p > 0).astype(p.dtype))
+    high = matrix.row_sums()
+    low, rows = (
+        np.zeros_like(high),
+        np.flatnonzero((matrix.lengths > _SHORT_ROW) | (1 - high > rounding) & (high > 0)),
+    )
+    if rows.size:
+        part = matrix if rows.size == high.size else HostMatrix(matrix.csr[rows])
+        high[rows], low[rows] = split_row_sums(part, lambda p, *_: p, _GRID)
+    return (high, low), matrix.lengths
+
+
+def _normalise(
+    matrix: AnyMatrix, ending: Any, faulty: Any, tolerance: Any, rounding: Any
+) -> tuple[Any, Any, Any]:
+    """Each row's normaliser and chance of ending, and its total, which is NaN if the row is invalid.
+
+    Missing mass ends the episode if it is more than the `rounding` of the user's dtype explains. Under
+    differentiation the chance of ending is 1 - sum, so the derivative in a probability is that of (I - γP)⁻¹r.
+    """
+    (high, low), lengths = _row_sums(matrix, rounding)
+    xp = namespace(high)
+    high, low, lengths = (part.reshape(faulty.shape) for part in (high, low, lengths))
+    given = 0 if ending is None else xp.where(ending >= 0, ending, np.nan)
+    total, missing = high + low + given, (1 - high) - low - given
+    ends = missing > rounding + xp.sqrt(lengths) * xp.minimum(rounding, 2.0**-23)
+    valid = (ends | (abs(missing) <= tolerance)) & ~faulty
+    divisor = xp.where(ends | ~valid, 1, total)
+    if ending is None:
+        divisor = stop_gradient(divisor)
+        termination = xp.where(ends, missing, (stop_gradient(total) - total) / divisor)
     else:
-        weights = np.asarray(probabilities, np.float64)
-        sums = layout.to_scipy(weights * np.where(weights > 0, rewards, 0)) @ np.ones(layout.shape[1])
-    return sums.reshape(shape[::-1]).T
+        termination = xp.where(ends, (1 - high) - low, given / divisor)
+    # An action can be forbidden, and its reward then says whether the row matters. A chain's row always does.
+    invalid = 1 if faulty.ndim == 2 else np.nan
+    return (
+        xp.where(valid, 1 / divisor, 0),
+        xp.where(valid, termination, invalid),
+        xp.where(valid, total, np.nan),
+    )

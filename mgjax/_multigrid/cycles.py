@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
-
-from mgjax._core.operators import ratio
+from mgjax._jax.forms import materialised, namespace, ratio, repeat, switch
 from mgjax._multigrid.level import Level
+from mgjax._sparse.convert import numpy_if_concrete
+from mgjax._sparse.vectors import two_dots
 
 Shape = Literal["V", "W", "K", "full", "refinement"]
 
@@ -19,8 +16,6 @@ Shape = Literal["V", "W", "K", "full", "refinement"]
 STEP_RANGE = (0.6, 2.0)
 # A K-cycle visits a level twice only while the work on it falls this fast from level to level.
 WORK_DECAY = 0.8
-# XLA compiles a chain of kernels for each sum shorter than this, but only one for two sums taken together.
-_SHORT_SUM = 4096
 
 
 @dataclass(frozen=True)
@@ -58,100 +53,99 @@ def _sweeps(cycle: Cycle, level: Level) -> tuple[int, int]:
 
 def _visits(cycle: Cycle, levels: Sequence[Level]) -> list[int]:
     """How often each level calls the next."""
-    visits, total, allowance = [], 1, float(levels[0].nonzeros)
+    visits, total, allowance = [], 1, float(levels[0].work)
     for level, coarse in pairwise(levels):
         twice = cycle.shape in ("W", "K") and not level.eliminates and coarse.inverse is None
         if cycle.shape == "K" and twice:
             allowance *= WORK_DECAY
-            twice = 2 * total * coarse.nonzeros <= allowance
+            twice = 2 * total * coarse.work <= allowance
         visits.append(1 + twice)
         total *= visits[-1]
     return visits
 
 
-def _galerkin_step(level: Level, direction: jax.Array, image: jax.Array, residual: jax.Array) -> jax.Array:
+def _galerkin_step(level: Level, direction: Any, image: Any, residual: Any) -> Any:
     """The multiple of `direction` that leaves the residual orthogonal to it, under the occupancy."""
     test = direction if level.occupancy is None else level.occupancy * direction
-    products, zero = (test * residual, test * image), np.zeros((), test.dtype)
-    if test.size > _SHORT_SUM:
-        sums = tuple(product.sum(axis=0) for product in products)
-    else:
-        sums = lax.reduce(products, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
-    return jnp.clip(ratio(*sums), *STEP_RANGE)
+    step, xp = ratio(*two_dots(test, residual, image)), namespace(test)
+    return xp.minimum(xp.maximum(step, STEP_RANGE[0]), STEP_RANGE[1])
 
 
-def _smooth(level: Level, rhs: jax.Array, value: jax.Array | None, count: int) -> jax.Array:
-    """`count` sweeps from `value`, or from zero."""
-    if value is None:
-        if count == 0:
-            return jnp.zeros_like(rhs)
-        value, count = level.relax(level.operator, rhs), count - 1
+def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any]:
+    """An approximation v of A⁻¹·rhs, and its residual rhs - Av."""
+    visits, xp = _visits(cycle, levels), namespace(rhs)
 
-    def sweep(_: jax.Array, value: jax.Array) -> jax.Array:
-        return value + level.relax(level.operator, rhs - level.operator @ value)
-
-    # Unrolled, XLA would fuse each sweep into the next one's gathers and compute it once per entry.
-    return lax.fori_loop(0, count, sweep, value) if count else value
-
-
-def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: jax.Array) -> jax.Array:
-    """An approximation of A⁻¹·rhs."""
-    visits = _visits(cycle, levels)
-
-    def descend(depth: int, rhs: jax.Array) -> jax.Array:
+    def descend(depth: int, rhs: Any) -> tuple[Any, Any]:
         level = levels[depth]
+        operator, restrictor, interpolator = level.operator, level.restrictor, level.interpolator
         if level.inverse is not None:
-            return jnp.matmul(level.inverse, rhs, precision="highest")
+            value = level.inverse @ rhs
+            return value, rhs - operator @ value
+        if level.eliminates:
+            arriving = rhs + operator.successors(level.relax(operator, rhs))
+            coarse, left = descend(depth + 1, restrictor @ arriving)
+            value = materialised(interpolator @ coarse)
+            # The removed states' equations now hold, so only the kept ones have a residual.
+            return value + level.relax(operator, rhs + operator.successors(value)), interpolator @ left
+
+        def smooth(residual: Any) -> Any:
+            return level.relax(operator, residual)
+
+        def from_coarser(residual: Any) -> Any:
+            return interpolator @ correct(depth + 1, restrictor @ residual)
+
+        def by_v_cycle(residual: Any) -> Any:
+            return run_cycle(Cycle("V", cycle.pre_sweeps, cycle.post_sweeps), levels[depth:], residual)[0]
+
         before, after = _sweeps(cycle, level)
-        value = _smooth(level, rhs, None, before)
-        if level.restrictor is None or level.interpolator is None:
-            return value
-        residual = level.restrictor @ (rhs - level.operator @ value if before else rhs)
-        correction = level.interpolator @ correct(depth + 1, residual)
-        if level.eliminates:  # the second relaxation makes the first one's result again
-            return correction + level.relax(level.operator, rhs - level.operator @ correction)
-        value += correction
-        if cycle.shape == "full":
-            inner = Cycle("V", cycle.pre_sweeps, cycle.post_sweeps)
-            return value + run_cycle(inner, levels[depth:], rhs - level.operator @ value)
-        return _smooth(level, rhs, value, after)
+        finish, after = (by_v_cycle, 1) if cycle.shape == "full" and restrictor else (smooth, after)
 
-    def correct(depth: int, residual: jax.Array) -> jax.Array:
+        def update(turn: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
+            value, residual = state
+            value = value + (
+                switch(turn == before, (finish, from_coarser), residual) if restrictor else smooth(residual)
+            )
+            return value, rhs - operator @ value
+
+        # One loop, so that the program holds one product for each level.
+        return repeat(before + bool(restrictor) + after, update, (xp.zeros_like(rhs), rhs))
+
+    def correct(depth: int, residual: Any) -> Any:
         level = levels[depth]
-        scaled = cycle.shape == "K" and level.inverse is None and not levels[depth - 1].eliminates
+        scaled = cycle.shape == "K" and level.inverse is None
         if visits[depth - 1] == 1 and not scaled:
-            return descend(depth, residual)
+            return descend(depth, residual)[0]
 
-        def visit(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def visit(_: Any, state: tuple[Any, Any]) -> tuple[Any, Any]:
             total, residual = state
-            direction = descend(depth, residual)
-            image = level.operator @ direction
+            direction, left = descend(depth, residual)
+            image = residual - left
             step = _galerkin_step(level, direction, image, residual) if scaled else 1
             return total + step * direction, residual - step * image
 
-        # A loop, so that the program holds each level once however often it is visited.
-        return lax.fori_loop(0, visits[depth - 1], visit, (jnp.zeros_like(residual), residual))[0]
+        return repeat(visits[depth - 1], visit, (xp.zeros_like(residual), residual))[0]
 
     return descend(0, rhs)
 
 
-def count_operations(cycle: Cycle, levels: Sequence[Level]) -> int:
+def count_operations(cycle: Cycle, levels: Sequence[Level]) -> Any:
     """The additions and multiplications of one cycle, by the rules of Ziv (2004), section 6.2.1.
 
     A sweep costs 2·nnz(A) - n, a residual 2·nnz(A), a transfer twice its nonzeros, and the coarsest
     solve 2n², its factorisation being set-up.
     """
     visits, total = [*_visits(cycle, levels), 0], 0
+    counts = [1.0 * numpy_if_concrete(level.counts) for level in levels]
     for depth, level in reversed(list(enumerate(levels))):
-        size, (before, after) = level.operator.size, _sweeps(cycle, level)
+        (size, nonzeros, transfer_nonzeros), (before, after) = counts[depth], _sweeps(cycle, level)
         if level.inverse is not None:
             total = 2 * size**2
             continue
-        total = visits[depth] * total + 2 * level.transfer_nonzeros
+        total = visits[depth] * total + 2 * transfer_nonzeros
         if level.restrictor is not None:
-            total += 2 * (level.nonzeros + (visits[depth] - 1) * levels[depth + 1].nonzeros)
+            total += 2 * (nonzeros + (visits[depth] - 1) * counts[depth + 1][1])
             if cycle.shape == "full" and not level.eliminates:
                 total += count_operations(Cycle("V", cycle.pre_sweeps, cycle.post_sweeps), levels[depth:])
                 continue
-        total += (before + after) * (2 * level.nonzeros - size)
+        total += (before + after) * (2 * nonzeros - size)
     return total

@@ -8,12 +8,13 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
-from mgjax._core.convert import as_bcoo
-from mgjax._core.operators import Matrix, astype
-from mgjax._core.pytree import pytree, replaced, static
+from mgjax._jax.programs import compiled
+from mgjax._jax.pytree import astype, is_traced, pytree, replaced, static
 from mgjax._multigrid.cycles import Cycle, count_operations, run_cycle
 from mgjax._multigrid.level import Level
 from mgjax._multigrid.smoothers import FineRelaxation
+from mgjax._sparse.convert import as_bcoo
+from mgjax._sparse.matrices import Matrix
 
 
 @pytree
@@ -25,89 +26,94 @@ class Hierarchy:
     before: Matrix | None = None
     after: Matrix | None = None
     schedule: Cycle = static(default=Cycle())
-    # Whether the numbers on all levels can be recomputed on the device from another model.
+    # Whether the numbers on all levels can be recomputed from another model.
     follows: bool = static(default=False)
 
     @property
     def num_states(self) -> int:
         return self.levels[0].operator.size
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.levels[0].operator.leak.dtype
-
-    @property
-    def disposable(self) -> bool:
-        """Whether `evaluate` made it for one solve, so that it cannot be transposed."""
-        return self.levels[0].reversal is None
+    def _counts(self) -> np.ndarray:
+        """Each level's states and nonzeros."""
+        if is_traced(self):
+            raise ValueError(
+                "The levels of a traced hierarchy cannot be read. Close over it, or read them outside jit."
+            )
+        return np.array([level.counts for level in self.levels])[:, :2]
 
     @property
     def operator_complexity(self) -> float:
         """The nonzeros of all levels, over those of the finest."""
-        return sum(level.nonzeros for level in self.levels) / self.levels[0].nonzeros
+        nonzeros = self._counts()[:, 1]
+        return float(nonzeros.sum() / nonzeros[0])
 
     @property
-    def cycle_operations(self) -> int:
+    def cycle_operations(self) -> Any:
         """The additions and multiplications of one cycle, counted as in Ziv (2004)."""
-        sides = sum(2 * side.values.size for side in (self.before, self.after) if side is not None)
-        return count_operations(self.schedule, self.levels) + sides
+        sides = sum(2 * side.size for side in (self.before, self.after) if side is not None)
+        total = count_operations(self.schedule, self.levels) + sides
+        return total if is_traced(total) else int(total)
 
     @property
     def operators(self) -> tuple[BCOO, ...]:
         """Each level's matrix, finest first: restrictor @ operator @ interpolator of the one before."""
-        return tuple(as_bcoo(level.operator.to_scipy()) for level in self.levels)
+        sizes = self._counts()[:, 0]
+        return tuple(
+            as_bcoo(level.operator.to_scipy()[:size, :size])
+            for level, size in zip(self.levels, sizes, strict=True)
+        )
 
     @property
     def interpolators(self) -> tuple[BCOO, ...]:
         """Element k maps level k + 1 to level k."""
-        return tuple(as_bcoo(_interpolator(level)) for level in self.levels[:-1])
+        return tuple(as_bcoo(matrix) for matrix in self._interpolators(transposed=False))
 
     @property
     def restrictors(self) -> tuple[BCOO, ...]:
         """Element k maps level k to level k + 1."""
-        return tuple(as_bcoo(_interpolator(level.transposed()).T) for level in self.levels[:-1])
+        return tuple(as_bcoo(matrix.T) for matrix in self._interpolators(transposed=True))
+
+    def _interpolators(self, transposed: bool) -> list[sp.csr_array]:
+        """Those of A or of Aᵀ, with the relaxation that completes them on an elimination level."""
+        sizes, result = self._counts()[:, 0], []
+        for level, size, coarse_size in zip(self.levels, sizes, sizes[1:], strict=False):
+            matrix = level.restrictor.to_scipy().T if transposed else level.interpolator.to_scipy()
+            if isinstance(level.relax, FineRelaxation):
+                operator = level.operator.to_scipy().T if transposed else level.operator.to_scipy()
+                matrix = (
+                    matrix
+                    - sp.diags_array(np.asarray(level.relax.fine) / operator.diagonal()) @ operator @ matrix
+                )
+            result.append(sp.csr_array(matrix)[:size, :coarse_size])
+        return result
 
     def cycle(self, residual: Any) -> jax.Array:
         """One cycle: the correction to add to a value whose residual r - (I - γP)v is given."""
         residual = jnp.asarray(residual, float)
         if residual.shape != (self.num_states,):
             raise ValueError(f"residual must have shape ({self.num_states},), not {residual.shape}.")
-        return _cycle(self, residual)
+        return compiled(precondition, self, residual)
 
     def __repr__(self) -> str:
+        heading = f"Hierarchy: {len(self.levels)} levels, {self.schedule.shape}-cycle"
+        if is_traced(self):
+            return heading
         lines = [
-            f"Hierarchy: {len(self.levels)} levels, {self.schedule.shape}-cycle, "
-            f"operator complexity {self.operator_complexity:.2f}",
+            f"{heading}, operator complexity {self.operator_complexity:.2f}",
             "level      states    nonzeros",
         ]
-        for depth, level in enumerate(self.levels):
+        for depth, (level, (size, nonzeros)) in enumerate(zip(self.levels, self._counts(), strict=True)):
             role = "eliminated" if level.eliminates else "solved" if level.inverse is not None else "smoothed"
-            lines.append(f"{depth:5d} {level.operator.size:11,d} {level.nonzeros:11,d}  {role}")
+            lines.append(f"{depth:5d} {size:11,d} {nonzeros:11,d}  {role}")
         return "\n".join(lines)
 
 
-def _interpolator(level: Level) -> sp.csr_array:
-    """The level's interpolator, with the relaxation that completes it on an elimination level."""
-    assert level.interpolator is not None
-    matrix = level.interpolator.to_scipy()
-    if isinstance(level.relax, FineRelaxation):
-        operator = level.operator.to_scipy()
-        matrix = (
-            matrix - sp.diags_array(np.asarray(level.relax.fine) / operator.diagonal()) @ operator @ matrix
-        )
-    return matrix
-
-
 def precondition(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:
-    """`hierarchy.cycle` for a residual of the hierarchy's own dtype."""
+    """One cycle, in the residual's dtype."""
+    hierarchy = astype(hierarchy, residual.dtype)
     residual = residual if hierarchy.before is None else hierarchy.before @ residual
-    correction = run_cycle(hierarchy.schedule, hierarchy.levels, residual)
+    correction = run_cycle(hierarchy.schedule, hierarchy.levels, residual)[0]
     return correction if hierarchy.after is None else hierarchy.after @ correction
-
-
-@jax.jit
-def _cycle(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:
-    return precondition(astype(hierarchy, residual.dtype), residual)
 
 
 def transpose(hierarchy: Hierarchy) -> Hierarchy:
@@ -115,3 +121,10 @@ def transpose(hierarchy: Hierarchy) -> Hierarchy:
     before, after = (None if side is None else side.T for side in (hierarchy.after, hierarchy.before))
     levels = tuple(level.transposed() for level in hierarchy.levels)
     return replaced(hierarchy, levels=levels, before=before, after=after)
+
+
+def check_hierarchy(hierarchy: Any, num_states: int) -> None:
+    if not isinstance(hierarchy, Hierarchy):
+        raise TypeError(f"hierarchy must come from build_hierarchy, but is a {type(hierarchy).__name__}.")
+    if hierarchy.num_states != num_states:
+        raise ValueError(f"hierarchy has {hierarchy.num_states:,} states, but the model has {num_states:,}.")

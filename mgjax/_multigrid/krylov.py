@@ -1,104 +1,84 @@
 """The generalised conjugate residual method (Eisenstat, Elman & Schultz, 1983)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from mgjax._core.batching import batch_any
-from mgjax._core.layout import row, sum_slots
-from mgjax._core.operators import ratio
+from mgjax._jax.forms import namespace, ratio, select, while_loop, with_row
+from mgjax._jax.pytree import Leaf
+from mgjax._sparse.vectors import add_rows, dot, overlaps, two_dots
 
 # The share of the squared residual that a step must remove to count as progress.
 PROGRESS = 0.3
 
 
 class _State(NamedTuple):
-    step: jax.Array
-    taken: jax.Array  # a member of a batch that is done takes no more steps
-    active: jax.Array
-    residual: jax.Array
-    source: jax.Array  # what the next direction is made from
-    directions: jax.Array
-    images: jax.Array  # orthonormal; row k is the image of `mixing[k] @ directions`
-    mixing: jax.Array
-    coefficients: jax.Array
-
-
-def _dot(first: jax.Array, second: jax.Array) -> jax.Array:
-    return (first * second).sum(axis=0)
-
-
-def _with_row(rows: jax.Array, index: jax.Array, new: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(rows, new, index, 0, allow_negative_indices=False)
-
-
-def _add_rows(total: jax.Array, coefficients: jax.Array, rows: jax.Array, count: jax.Array) -> jax.Array:
-    """`total` plus a combination of the first `count` rows. The others are not read."""
-    return lax.fori_loop(0, count, lambda k, total: total + row(coefficients, k) * row(rows, k), total)
+    step: Leaf
+    taken: Leaf  # a member of a batch that is done takes no more steps
+    active: Leaf
+    residual: Leaf
+    source: Leaf  # what the next direction is made from
+    directions: Leaf
+    images: Leaf  # orthonormal; row k is the image of `mixing[k] @ directions`
+    mixing: Leaf
+    coefficients: Leaf
 
 
 def minimise_residual(
-    search: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
-    residual: jax.Array,
-    done: Callable[[jax.Array], jax.Array],
-    max_steps: jax.Array,
+    search: Callable[[Any], tuple[Any, Any]],
+    residual: Any,
+    done: Callable[[Any], Any],
+    max_steps: Any,
     size: int,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[Any, Any]:
     """The combination of up to `size` preconditioned residuals that leaves the least residual.
 
     `search` gives a preconditioned vector and its image under the matrix. `residual` may be a block
     [states, batch], and `max_steps` is then [batch].
     The residual never grows, so a cycle that would diverge alone is safe here, and the preconditioner
     need not be linear. It works in the residual's dtype, but adds the directions up in float64: they
-    are large beside their images. Returns the correction, the steps taken and the residual's squared norm.
+    are large beside their images. Returns the correction and the steps taken.
     """
-    batch = residual.shape[1:]
-    places = lax.broadcasted_iota(jnp.int32, (size, *batch), 0)
+    xp, batch = namespace(residual), residual.shape[1:]
+    places = xp.arange(size, dtype=np.int32).reshape(size, *[1] * len(batch))
 
     def advance(state: _State) -> _State:
         direction, image = search(state.source)
-        overlap = lax.fori_loop(
-            0,
-            state.step,
-            lambda k, overlap: _with_row(overlap, k, _dot(row(state.images, k), image)),
-            jnp.zeros(places.shape, image.dtype),
+        overlap = overlaps(state.images, state.step, image)
+        image = add_rows(image, -overlap, state.images, state.step)
+        scale = xp.where(state.active, ratio(1, xp.sqrt(dot(image, image))), 0)
+        image = scale * image
+        length, square = two_dots(state.residual, image, state.residual)
+        own = (places == state.step).astype(np.float64)
+        mixing = scale.astype(np.float64) * add_rows(
+            own + 0 * state.mixing[0], -overlap.astype(np.float64), state.mixing, state.step
         )
-        image = _add_rows(image, -overlap, state.images, state.step)
-        scale = jnp.where(state.active, ratio(1, jnp.sqrt(_dot(image, image))), 0)
-        length = scale * _dot(image, state.residual)
-        mixing = scale * ((places == state.step) - sum_slots(overlap[:, None] * state.mixing))
-        residual = state.residual - length * scale * image
-        # After a step that gains little, the residual would give nearly the same direction again, and
-        # rounding would swamp the difference. The new image does not (Jiránek & Rozložník, 2010).
-        gained = length**2 > PROGRESS * _dot(state.residual, state.residual)
-        taken = state.taken + state.active
+        residual, taken = state.residual - length * image, state.taken + state.active.astype(np.int32)
         return _State(
             state.step + 1,
             taken,
             state.active & ~done(residual) & (taken < max_steps),
             residual,
-            jnp.where(gained, residual, scale * image),
-            _with_row(state.directions, state.step, direction),
-            _with_row(state.images, state.step, scale * image),
-            _with_row(state.mixing, state.step, mixing),
-            state.coefficients + length * mixing,
+            # After a step that gains little, the residual would give nearly the same direction again, and
+            # rounding would swamp the difference. The new image does not (Jiránek & Rozložník, 2010).
+            select(length**2 > PROGRESS * square, residual, image),
+            with_row(state.directions, state.step, direction),
+            with_row(state.images, state.step, image),
+            with_row(state.mixing, state.step, mixing),
+            state.coefficients + length.astype(np.float64) * mixing,
         )
 
-    basis, mixing = jnp.zeros((size, *residual.shape), residual.dtype), jnp.zeros((size, size, *batch))
     start = _State(
-        jnp.int32(0),
-        jnp.zeros(batch, jnp.int32),
-        max_steps > 0,
+        xp.int32(0),
+        xp.zeros(batch, np.int32),
+        xp.asarray(max_steps > 0),
         residual,
         residual,
-        basis,
-        basis,
-        mixing,
-        mixing[0],
+        xp.empty((size, *residual.shape), residual.dtype),
+        xp.empty((size, *residual.shape), residual.dtype),
+        xp.zeros((size, size, *batch)),
+        xp.zeros((size, *batch)),
     )
-    end = lax.while_loop(lambda state: batch_any(state.active.any()) & (state.step < size), advance, start)
-    correction = _add_rows(jnp.zeros(residual.shape), end.coefficients, end.directions, end.step)
-    return correction, end.taken, _dot(end.residual, end.residual)
+    end = while_loop(lambda state: state.active.any() & (state.step < size), advance, start, together=True)
+    return add_rows(xp.zeros(residual.shape), end.coefficients, end.directions, end.step), end.taken

@@ -15,9 +15,9 @@ import scipy.sparse as sp
 from jax import lax
 
 from mgjax._coarsening.independent import colour
-from mgjax._core.layout import Layout, host_coordinates, take
-from mgjax._core.operators import Operator
-from mgjax._core.pytree import Leaf, pytree, static
+from mgjax._jax.pytree import Leaf, pytree, static
+from mgjax._sparse.layouts import Layout, take
+from mgjax._sparse.operators import Operator
 
 
 class Relaxation(Protocol):
@@ -71,7 +71,7 @@ class GaussSeidel:
             raise ValueError(f"order must be 'index', 'coarse-fine' or 'coloured', not {self.order!r}.")
 
     def prepare(self, layout: Layout, coarse: np.ndarray | None) -> Relaxation:
-        rows, columns = host_coordinates(layout)
+        rows, columns = layout.coordinates(np)
         if self.order == "coloured":
             edges = rows[rows != columns], columns[rows != columns]
             colours = colour(sp.csr_array((np.ones(edges[0].size, bool), edges), shape=layout.shape))
@@ -102,7 +102,7 @@ class _Substitution:
                 correction, own + factor * other, (row,), allow_negative_indices=False
             ), None
 
-        factors = take(operator.weights, self.places) / take(operator.diagonal, self.rows)
+        factors = take(operator.weights.values, self.places) / take(operator.diagonal, self.rows)
         return lax.scan(step, residual / operator.diagonal, (self.rows, self.columns, factors))[0]
 
 
@@ -127,4 +127,4 @@ class FineRelaxation:
     fine: Leaf
 
     def __call__(self, operator: Operator, residual: jax.Array) -> jax.Array:
-        return jnp.where(self.fine, residual, 0) / operator.diagonal
+        return self.fine * residual / operator.diagonal

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._core.limits import check_index_range
+from mgjax._limits import check_index_range
 
 
 def states(*shape: int) -> np.ndarray:

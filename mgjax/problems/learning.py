@@ -4,9 +4,9 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
-from mgjax._core.convert import as_bcoo
 from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
+from mgjax._sparse.convert import as_bcoo
 from mgjax.problems._builders import from_moves, on_grid, states
 from mgjax.td import grid_interpolators
 

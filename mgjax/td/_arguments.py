@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.convert import as_numpy, float_dtype
-from mgjax._core.errors import is_traced
-from mgjax._core.limits import check_index_range
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import is_traced
+from mgjax._limits import check_index_range
 from mgjax._models import checks
+from mgjax._sparse.convert import as_numpy
 
 
 def read_count(count: Any, name: str, least: int = 1) -> int:

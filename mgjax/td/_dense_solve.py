@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
-from mgjax.td._loops.forms import in_turn
+from mgjax._jax.batching import in_turn
 
 _MAX_REFINEMENTS = 8
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.operators import astype
-from mgjax._core.precision import in_float64
-from mgjax.td._loops.forms import differentiated_as
+from mgjax._jax.batching import differentiated_as
+from mgjax._jax.programs import in_float64
+from mgjax._jax.pytree import astype
 
 
 def _remainder(wide: jax.Array) -> jax.Array:

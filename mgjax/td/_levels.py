@@ -10,9 +10,9 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
-from mgjax._core.convert import as_bcoo, is_sparse
-from mgjax._core.limits import check_index_range
-from mgjax._core.pytree import pytree, static
+from mgjax._jax.pytree import pytree, static
+from mgjax._limits import check_index_range
+from mgjax._sparse.convert import as_bcoo, is_sparse
 from mgjax.td._arguments import put
 from mgjax.td._vectors import Vector, dense, rows
 from mgjax.td.features import Features, padded_rows, read_matrix

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.layout import FUSED_SLOTS, row, sum_slots
-from mgjax._core.pytree import pytree, replaced, static
-from mgjax.td._loops.forms import unless_batched
-from mgjax.td._loops.native import MAX_OPERAND
+from mgjax._jax.batching import unless_batched
+from mgjax._jax.native import MAX_OPERAND
+from mgjax._jax.pytree import pytree, replaced, static
+from mgjax._sparse.layouts import FUSED_SLOTS, row, sum_slots
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4

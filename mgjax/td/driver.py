@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.errors import error_if, is_traced
-from mgjax._core.limits import check_index_range, check_memory
-from mgjax._core.pytree import replaced
+from mgjax._jax.errors import error_if
+from mgjax._jax.pytree import is_traced, replaced
+from mgjax._limits import check_index_range, check_memory
 from mgjax.td._arguments import as_partial, read_count
 from mgjax.td._loops.advance import Plan, num_bytes
 from mgjax.td._loops.spread import over_cores, over_devices

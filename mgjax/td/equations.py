@@ -8,12 +8,11 @@ import scipy.linalg
 import scipy.sparse as sp
 from scipy.sparse.linalg import splu
 
-from mgjax._core.errors import is_traced
-from mgjax._core.limits import check_memory
+from mgjax._jax.pytree import is_traced
+from mgjax._limits import check_memory
 from mgjax._models.mrp import MRP
 from mgjax.td._arguments import put, read_scalar
 from mgjax.td.features import as_features
-from mgjax.td.simulators.moves import discounts
 from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares, read_start
 
 _RANK_TOLERANCE = 1e-13
@@ -44,9 +43,9 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
         shares = np.asarray(read_start(distribution, size, "distribution"), float)
 
     # As in the simulator, a settled state ends the episode, and an absorbing one cuts the trace.
-    complement = np.where(structure.settled, 1, discounts(mrp)[1].astype(float))
+    complement = np.where(structure.settled, 1, mrp.dynamics.complement.exact())
     moves = sp.diags_array(1 - complement) @ mrp.to_scipy()
-    leak = complement + (1 - complement) * np.asarray(mrp.termination)
+    leak = complement + (1 - complement) * mrp.dynamics.termination.exact()
     operator = leaky_laplacian(moves, leak)
 
     tests = sp.diags_array(shares) @ matrix
@@ -56,9 +55,7 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
         tests = splu(sp.csc_array(inverse.T)).solve(tests.toarray())
     system = sp.csr_array(tests.T @ (operator @ matrix)).toarray()
     units = abs(matrix).max(axis=0).toarray().ravel()
-    return put(
-        _shortest_solution(system, tests.T @ np.asarray(mrp.reward, float), np.where(units > 0, units, 1))
-    )
+    return put(_shortest_solution(system, tests.T @ mrp.rewards.exact(), np.where(units > 0, units, 1)))
 
 
 def _shortest_solution(system: np.ndarray, right: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._models.checks import ROW_SUM_TOLERANCE
 from mgjax._models.mrp import MRP
 from mgjax.td._arguments import read_count
 from mgjax.td.transition import Transition, check_states, flatten
@@ -31,11 +30,12 @@ def estimate_mrp(transitions: Transition, num_states: int) -> MRP:
     origins = here[continues]
     discount = mean(origins, discounts)
     visits, steps_on = (np.bincount(states, minlength=num_states) for states in (here, origins))
-    # So little missing mass would pass for rounding, so a rare ending joins the discount.
-    rare = (steps_on < visits) & (visits - steps_on < 2 * ROW_SUM_TOLERANCE * visits)
-    discount[rare] *= steps_on[rare] / visits[rare]
     chances = discounts / (discount * visits)[origins]
     transition = sp.csr_array((chances, (origins, after)), shape=(num_states, num_states))
-    if discounts.size and np.ptp(discounts) == 0 and not rare.any():
+    if discounts.size and np.ptp(discounts) == 0:
         discount = discounts[0]
-    return MRP(transition, mean(here, np.asarray(transitions.reward, float)), discount, substochastic=True)
+    reward, termination = (
+        mean(here, np.asarray(transitions.reward, float)),
+        1 - steps_on / np.maximum(visits, 1),
+    )
+    return MRP(transition, reward, discount, termination=termination)

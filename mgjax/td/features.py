@@ -10,11 +10,11 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
-from mgjax._core.convert import as_csr, as_numpy, float_dtype, is_sparse
-from mgjax._core.errors import is_traced
-from mgjax._core.layout import row
-from mgjax._core.limits import check_index_range, check_memory
-from mgjax._core.pytree import pytree, replaced, static
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import is_traced, pytree, replaced, static
+from mgjax._limits import check_index_range, check_memory
+from mgjax._sparse.convert import as_csr, as_numpy, is_sparse
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import as_partial, put, read_count
 from mgjax.td._vectors import Vector, dense
 from mgjax.td.transition import Transition

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mgjax._core.limits import check_memory
-from mgjax._core.pytree import pytree
+from mgjax._jax.pytree import pytree
+from mgjax._limits import check_memory
 from mgjax.td._arguments import read_count
 from mgjax.td._loops.advance import begin, num_bytes, simulate
 from mgjax.td.driver import run

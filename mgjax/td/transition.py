@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.convert import as_numpy
-from mgjax._core.errors import is_traced
-from mgjax._core.pytree import assign, pytree
+from mgjax._jax.pytree import assign, is_traced, pytree
 from mgjax._models import checks
+from mgjax._sparse.convert import as_numpy
 from mgjax.td._arguments import put, read_floats
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from mgjax._sparse.csr import without_diagonal
 
 import mgjax as mg
 from experiments.benchmarks.models import CHAINS, OTHER_CHAINS
 from mgjax import problems
 from mgjax._coarsening.independent import colour
-from mgjax._planning.system import host_chain
 from tests.references import assert_close, dense
 
 MODELS = CHAINS | OTHER_CHAINS
@@ -17,7 +17,7 @@ def test_the_hierarchy_stays_in_proportion_to_the_model(name):
     hierarchy = mg.build_hierarchy(mrp)
     assert hierarchy.operator_complexity < 3.5
     assert hierarchy.levels[-1].operator.size <= 99
-    assert sum(level.operator.layout.size for level in hierarchy.levels) < 6 * mrp.to_scipy().nnz
+    assert sum(level.operator.weights.size for level in hierarchy.levels) < 6 * mrp.to_scipy().nnz
 
 
 @pytest.mark.parametrize("name", ["walk", "ring"])
@@ -26,8 +26,8 @@ def test_paths_are_eliminated_exactly(name):
 
 
 def test_groups_that_mix_fast_become_single_states():
-    assert mg.build_hierarchy(problems.garnet(5000)).levels[1].operator.size == 1
-    assert mg.build_hierarchy(problems.clusters(20_000)).levels[1].operator.size == 100
+    assert mg.build_hierarchy(problems.garnet(5000)).operators[1].shape[0] == 1
+    assert mg.build_hierarchy(problems.clusters(20_000)).operators[1].shape[0] == 100
 
 
 def test_every_level_is_a_galerkin_product_and_an_m_matrix(x64):
@@ -47,6 +47,6 @@ def test_every_level_is_a_galerkin_product_and_an_m_matrix(x64):
 
 
 def test_neighbours_get_different_colours():
-    graph = host_chain(OTHER_CHAINS["scale free"](500)).weights.tocoo()
+    graph = without_diagonal(OTHER_CHAINS["scale free"](500).to_scipy()).tocoo()
     colours = colour(graph.tocsr())
     assert colours.min() == 0 and (colours[graph.row] != colours[graph.col]).all()

@@ -14,6 +14,6 @@ def test_steps_that_gain_nothing_do_not_stop_it(x64):
             lambda x: (x, matrix @ x), rhs, lambda left: abs(left).max() < 1e-6, jnp.int32(9), 8
         )
     )
-    solution, count, _ = solve(rhs)
+    solution, count = solve(rhs)
     assert count == 5
     assert_close(solution, np.linalg.solve(matrix, rhs))

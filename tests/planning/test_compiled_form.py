@@ -5,13 +5,13 @@ import re
 import jax
 import numpy as np
 import pytest
+from mgjax._planning.building import disposable_hierarchy
+from mgjax._planning.system import operator_of
 
 import mgjax as mg
 from mgjax import problems
-from mgjax._core.operators import Matrix
 from mgjax._multigrid.refresh import _load, is_stale
-from mgjax._planning.building import disposable_hierarchy
-from mgjax._planning.system import operator_of
+from mgjax._sparse.operators import Matrix
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's form")
 

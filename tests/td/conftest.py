@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from mgjax import td
-from mgjax.td._loops import advance, native
+from mgjax._jax import native
+from mgjax.td._loops import advance
 
 
 def steps_of(transitions, phi):

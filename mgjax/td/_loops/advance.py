@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from mgjax._core.convert import float_dtype
-from mgjax._core.pytree import replaced
-from mgjax.td._loops import native
+from mgjax._jax import native
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import replaced
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
 

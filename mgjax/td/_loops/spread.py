@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mgjax._core.errors import is_traced
+from mgjax._jax.native import equations
+from mgjax._jax.pytree import is_traced
 from mgjax.td._loops.advance import Plan, advance
-from mgjax.td._loops.native import equations
 
 # Fewer transitions take less time than starting a thread does.
 _WORTH_A_THREAD = 25_000

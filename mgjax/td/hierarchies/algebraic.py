@@ -8,12 +8,12 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
-from mgjax._coarsening.chain import Chain, without_diagonal
+from mgjax._coarsening.chain import Chain
 from mgjax._coarsening.classical import ruge_stuben_interpolator, strict_aggregation_interpolator
 from mgjax._coarsening.pairing import pair
-from mgjax._core.errors import is_traced
-from mgjax._core.pytree import replaced
+from mgjax._jax.pytree import is_traced, replaced
 from mgjax._models.mrp import MRP
+from mgjax._sparse.csr import without_diagonal
 from mgjax.td._arguments import put, read_count
 from mgjax.td._levels import Levels, on_device, to_finest
 from mgjax.td.features import Features, as_features
@@ -83,7 +83,7 @@ def build_interpolators(
         max_levels: counts the finest.
         aggregation: whether to use strict aggregation, which learns more slowly on grids.
     """
-    if is_traced((mrp.layout, mrp.probabilities)):
+    if is_traced(mrp.dynamics.table):
         raise TypeError("Interpolators are built on the host, so the chain cannot be traced.")
     structure = find_structure(mrp)
     shares = long_run_shares(mrp, structure) if structure.explorable else np.ones(mrp.num_states)

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
-from mgjax._core.limits import check_index_range
+from mgjax._limits import check_index_range
 from mgjax.td._arguments import read_count
 from mgjax.td._levels import on_device
 from mgjax.td.features import TileCoding

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.convert import float_dtype
-from mgjax._core.errors import is_traced
-from mgjax._core.pytree import pytree
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import is_traced, pytree
 from mgjax.td._arguments import read_floats, read_scalar
 from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import Features

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mgjax._core.convert import float_dtype
-from mgjax._core.limits import check_memory
-from mgjax._core.pytree import assign, pytree, replaced
+from mgjax._jax import native
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import assign, pytree, replaced
+from mgjax._limits import check_memory
 from mgjax.td._arguments import read_scalar, read_step_size, step_size_at
 from mgjax.td._dense_solve import solve_refined
 from mgjax.td._double import doubled
-from mgjax.td._loops import native
 from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import Features, Tabular, as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.layout import row
-from mgjax._core.limits import MAX_INDEX
-from mgjax._core.pytree import assign, pytree, replaced
+from mgjax._jax.forms import when
+from mgjax._jax.pytree import assign, pytree, replaced
+from mgjax._limits import MAX_INDEX
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put, read_count, read_step_size, step_size_at
 from mgjax.td._levels import Levels, to_finest
-from mgjax.td._loops.forms import when
 from mgjax.td._vectors import Sum, dense
 from mgjax.td.features import as_features
 from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay

@@ -9,10 +9,9 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
-from mgjax._core.errors import is_traced
-from mgjax._core.layout import row
-from mgjax._core.pytree import assign, pytree, replaced
+from mgjax._jax.pytree import assign, is_traced, pytree, replaced
 from mgjax._models.mdp import MDP
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put, read_count, read_floats, read_scalar, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
 from mgjax.td._vectors import Sum, rows

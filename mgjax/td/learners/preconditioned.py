@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mgjax._core.limits import check_memory
-from mgjax._core.pytree import assign, pytree
+from mgjax._jax.pytree import assign, pytree
+from mgjax._limits import check_memory
 from mgjax.td._arguments import put, read_step_size, step_size_at
 from mgjax.td._levels import to_finest
 from mgjax.td._vectors import Vector, dense

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.pytree import assign, pytree
+from mgjax._jax.pytree import assign, pytree
 from mgjax.td._arguments import read_step_size, step_size_at
 from mgjax.td._levels import Levels, to_finest
 from mgjax.td._vectors import Sum, Vector, dense

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from mgjax._core.pytree import assign, pytree, static
+from mgjax._jax.pytree import assign, pytree, static
 from mgjax.td._arguments import read_step_size, step_size_at
 from mgjax.td._vectors import Vector
 from mgjax.td.features import as_features

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._core.layout import row
-from mgjax._core.pytree import assemble, pytree
+from mgjax._jax.pytree import assemble, pytree
 from mgjax._models.mdp import MDP
-from mgjax._planning.recurrence import communicating_classes
+from mgjax._graphs.components import closed_components
+from mgjax._sparse.host import HostMatrix
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put
 from mgjax.td._loops.random import random_words
 from mgjax.td.simulators.base import Simulator
@@ -31,8 +32,8 @@ def _explore(model: MDP) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, 
     rewards = np.asarray(model.reward)[state, action]
     possible = (chances > 0) & np.isfinite(rewards)
     inner = possible & (targets >= 0)
-    graph = sp.csr_array((chances[inner], (state[inner], targets[inner])), shape=(model.num_states,) * 2)
-    component, closed = communicating_classes(graph, state[possible & ~inner])
+    graph = HostMatrix(sp.csr_array((chances[inner], (state[inner], targets[inner])), shape=(model.num_states,) * 2))
+    component, closed = graph.components, closed_components(graph, state[possible & ~inner])
     own, pays = component[state], np.bincount(component[state], possible & (rewards != 0)) > 0
     targets = np.where((closed & ~pays)[own], -1, targets)
     cutting = np.where(closed & pays & (len(closed) > 1), 1 / np.bincount(component), 0)[own]

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.convert import on_host
-from mgjax._core.errors import is_traced
-from mgjax._core.pytree import assemble, pytree, replaced, static
+from mgjax._graphs.reachability import closed_states
+from mgjax._jax.precise import working
+from mgjax._jax.pytree import assemble, is_traced, pytree, replaced, static
+from mgjax._models.dynamics import Horizon
 from mgjax._models.mrp import MRP
-from mgjax._planning.recurrence import closed_states
+from mgjax._sparse.convert import numpy_if_concrete
 from mgjax.td._arguments import read_count
 from mgjax.td._loops.random import random_words
 from mgjax.td.simulators.base import Simulator
@@ -79,11 +80,11 @@ def simulator(
     if max_episode_steps is not None:
         max_episode_steps = read_count(max_episode_steps, "max_episode_steps")
     size = mrp.num_states
-    structure = None if is_traced((mrp.layout, mrp.probabilities)) else find_structure(mrp)
+    structure = None if is_traced(mrp.dynamics.table) else find_structure(mrp)
     # Where episodes end depends on which closed classes pay, so on the reward too.
     known = structure is not None and (structure.irreducible or not is_traced(mrp.reward))
     if start is not None:
-        start = on_host(read_start(start, size))
+        start = numpy_if_concrete(read_start(start, size))
     elif structure is not None and (known or not len(structure.traps)):
         start = _default_start(mrp, structure, iid, max_episode_steps is not None)
     else:
@@ -115,8 +116,14 @@ def _moves(mrp: MRP, settled: Any, absorbing: Any) -> Choices:
     xp: Any = jnp if is_traced(mrp) else np
     rewards = xp.asarray(mrp.reward)[rows]
     if mrp.entry_rewards is not None:  # Rewards per transition leave none for the end of an episode.
-        rewards = xp.concatenate([xp.asarray(mrp.entry_rewards), xp.zeros_like(mrp.reward)])
-    if is_traced(mrp) and (closed := closed_states(mrp)) is not None:
+        rewards = xp.concatenate(
+            [
+                xp.nan_to_num(xp.asarray(mrp.entry_rewards.working().values), posinf=0, neginf=0),
+                xp.zeros_like(mrp.reward),
+            ]
+        )
+    if is_traced(mrp) and mrp.dynamics.horizon == Horizon.UNBOUNDED:
+        closed = closed_states(jax.lax.stop_gradient(working(mrp.dynamics)).operator())
         # An infinite value could not be refused here, so the run reports it.
         rewards = jnp.where((closed & (mrp.reward != 0))[rows], np.nan, rewards)
     targets = xp.where(xp.asarray(settled)[rows], -1, targets)

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.errors import is_traced
-from mgjax._core.layout import row
-from mgjax._core.limits import check_index_range
-from mgjax._core.pytree import pytree, static
+from mgjax._jax.pytree import is_traced, pytree, static
+from mgjax._limits import check_index_range
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put
 
 # Unrolled, a bisection is one kernel, whose compilation takes exponentially long in its depth.

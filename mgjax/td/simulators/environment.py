@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from mgjax._core.convert import float_dtype
-from mgjax._core.limits import MAX_INDEX
-from mgjax._core.pytree import assemble, pytree
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import assemble, pytree
+from mgjax._limits import MAX_INDEX
 from mgjax.td._arguments import as_partial
 from mgjax.td.simulators.base import Simulator
 from mgjax.td.transition import Transition, read_discount

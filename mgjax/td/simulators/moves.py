@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._core.convert import on_host
-from mgjax._core.errors import is_traced
+from mgjax._jax.pytree import is_traced
 from mgjax._models.process import Process
+from mgjax._sparse.convert import numpy_if_concrete
 
 
 def list_moves(model: Process) -> tuple[Any, Any, Any]:
@@ -16,10 +15,10 @@ def list_moves(model: Process) -> tuple[Any, Any, Any]:
 
     Row `a * S + s` belongs to state s and action a.
     """
-    with jax.ensure_compile_time_eval():
-        rows, targets = on_host(model.layout.rows()), on_host(model.layout.columns())
-    chances, termination = on_host(model.probabilities), on_host(model.termination).T.ravel()
-    every_row = np.arange(model.layout.shape[0], dtype=np.int32)
+    matrix = model.normalised_table().working()
+    rows, targets = matrix.layout.coordinates(jnp if is_traced(matrix.layout) else np)
+    chances, termination = numpy_if_concrete(matrix.values), numpy_if_concrete(model.termination).T.ravel()
+    every_row = np.arange(matrix.shape[0], dtype=np.int32)
     parts = (rows, every_row), (targets, np.full_like(every_row, -1)), (chances, termination)
     rows, targets, chances = ((jnp if is_traced(part) else np).concatenate(part) for part in parts)
     return rows, targets, chances
@@ -27,8 +26,7 @@ def list_moves(model: Process) -> tuple[Any, Any, Any]:
 
 def discounts(model: Process) -> tuple[Any, Any]:
     """Each state's discount, and its complement."""
-    with jax.ensure_compile_time_eval():
-        both = on_host(model.discount), on_host(model.complement)
+    both = numpy_if_concrete(model.discount), numpy_if_concrete(model.complement)
     zeros = np.zeros(model.num_states, both[0].dtype)
     return both[0] + zeros, both[1] + zeros
 

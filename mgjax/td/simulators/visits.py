@@ -8,11 +8,13 @@ import scipy.sparse as sp
 from scipy.sparse.csgraph import breadth_first_order
 from scipy.sparse.linalg import splu
 
-from mgjax._core.errors import is_traced
+from mgjax._evaluation.discounted import occupancy
+from mgjax._graphs.components import closed_components
+from mgjax._graphs.reachability import closed_states, leading_to
+from mgjax._jax.precise import working
+from mgjax._jax.pytree import is_traced
 from mgjax._models.mrp import MRP
-from mgjax._planning.evaluation import occupancy
-from mgjax._planning.recurrence import closed_states, communicating_classes, visited_states
-from mgjax._planning.system import operator_of
+from mgjax._sparse.host import HostMatrix
 from mgjax.td._arguments import put, read_count, read_floats
 from mgjax.td.simulators.moves import discounts
 
@@ -44,7 +46,8 @@ def leaky_laplacian(moves: sp.sparray, leaks: np.ndarray) -> sp.csr_array:
 def find_structure(mrp: MRP) -> Structure:
     """The chain's closed classes. Raises if one of them has no finite value."""
     leaks = np.asarray(mrp.termination) > 0
-    labels, closed = communicating_classes(mrp.to_scipy(), leaks)
+    graph = HostMatrix(mrp.to_scipy())
+    labels, closed = graph.components, closed_components(graph, leaks)
     pays = np.ones_like(closed)
     if not is_traced(mrp.reward):
         pays = np.bincount(labels, np.asarray(mrp.reward) != 0) > 0
@@ -68,11 +71,11 @@ def find_structure(mrp: MRP) -> Structure:
 
 def traced_stops(mrp: MRP) -> tuple[jax.Array, jax.Array]:
     """`Structure.settled` and `Structure.absorbing`, found on the device."""
-    graph = jax.lax.stop_gradient(mrp.replace(discount=1.0))
-    closed, first = closed_states(graph), np.arange(mrp.num_states) == 0
-    irreducible = closed.all() & jax.numpy.all(visited_states(graph, first))
-    pays = visited_states(graph, closed & (graph.reward != 0))
-    stays = operator_of(graph).diagonal == 0
+    operator = jax.lax.stop_gradient(working(mrp.replace(discount=1.0).dynamics)).operator()
+    closed, first = closed_states(operator), jax.numpy.arange(mrp.num_states) == 0
+    irreducible = closed.all() & leading_to(operator.weights.T, first).all()
+    pays = leading_to(operator.weights.T, closed & (mrp.reward != 0))
+    stays = operator.diagonal == 0
     return closed & ~pays & ~irreducible, stays & pays & ~irreducible
 
 
@@ -105,7 +108,8 @@ def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.nda
     )
     chain.eliminate_zeros()
 
-    labels, closed = communicating_classes(chain, np.zeros(size + 1, bool))
+    graph = HostMatrix(chain)
+    labels, closed = graph.components, closed_components(graph, np.zeros(size + 1, bool))
     reached = breadth_first_order(chain, size, return_predecessors=False)
     classes, first = np.unique(labels[reached], return_index=True)
     examples = reached[first][closed[classes]]
@@ -140,6 +144,6 @@ def _balance(chain: sp.csr_array) -> np.ndarray:
 
 def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:
     """The long-run share of its steps that `simulator(mrp, start=start)` takes from each state."""
-    if is_traced((mrp.layout, mrp.probabilities, start)):
+    if is_traced((mrp.dynamics.table, start)):
         raise TypeError("The stationary distribution is found on the host, so the chain cannot be traced.")
     return put(long_run_shares(mrp, find_structure(mrp), start))

@@ -1,0 +1,1 @@
+"""Optimal control: one driver, and a file for each method and each criterion."""

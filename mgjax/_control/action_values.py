@@ -1,0 +1,115 @@
+"""Action values, advantages and greedy policies."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from mgjax._control.bellman import maximum
+from mgjax._jax.forms import namespace, repeat, stop_gradient, while_loop
+from mgjax._jax.precise import Precise, exact, working
+from mgjax._jax.programs import compiled, float_dtype, on_host, put, suits_host
+from mgjax._jax.pytree import astype, is_traced
+from mgjax._models import checks
+from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._models.mdp import MDP, require_mdp
+from mgjax._sparse.operators import Operator
+
+# With discount 1, actions this close, relative to the largest value, count as tied.
+TIE = 1e-6
+
+
+def read_temperature(temperature: Any) -> Precise | None:
+    if temperature is None:
+        return None
+    if np.ndim(temperature):
+        raise ValueError("temperature must be a scalar. For several, use jax.vmap.")
+    if not is_traced(temperature) and not 0 < temperature < np.inf:
+        raise ValueError(f"temperature must be positive and finite, or None, not {temperature}.")
+    return Precise.of(checks.as_floats(temperature, "temperature"))
+
+
+def advantages(mdp: MDP, value: Any) -> jax.Array:
+    """A(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s') - v(s), as [S, A]; -inf where forbidden or doomed."""
+    return _apply(_advantages, mdp, value)
+
+
+def action_values(mdp: MDP, value: Any) -> jax.Array:
+    """Q(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s'), as [S, A]; -inf where forbidden or doomed."""
+    return _apply(_action_values, mdp, value)
+
+
+def greedy_policy(mdp: MDP, value: Any, *, temperature: Any = None) -> jax.Array:
+    """The best action for `value` in each state, [S], or with a temperature softmax(Q / τ), [S, A].
+
+    Ties go to the first action. With discount 1 they go to one that leads towards the end, as an
+    action that loops forever ties with the best one and yet earns nothing.
+    """
+    return _apply(_greedy, mdp, value, read_temperature(temperature))
+
+
+def _apply(function: Any, mdp: MDP, value: Any, *others: Any) -> jax.Array:
+    require_mdp(mdp)
+    value = checks.read_vector(value, "value", mdp.num_states)
+    if not is_traced(value):
+        checks.require(
+            value < np.inf, lambda i: f"value must be finite or -inf, not {value[i]}{checks.at(i)}."
+        )
+    arguments = mdp.dynamics, mdp.rewards, Precise.of(value), *others
+    if suits_host(arguments):
+        return put(on_host(lambda: astype(function(*exact(arguments)), float_dtype())), arguments)
+    return compiled(function, *working(arguments))
+
+
+def _gains(operator: Operator, reward: Any, value: Any) -> Any:
+    """The advantages, [A, S]: from differences between neighbours, so accurate when the values are large."""
+    xp, doomed = namespace(value), value == -np.inf
+    gains = reward.T - operator.by_differences(xp.where(doomed, 0, value))
+    return xp.where(doomed[None] | (operator.successors(doomed.astype(value.dtype)) > 0), -np.inf, gains)
+
+
+def _advantages(dynamics: Dynamics, reward: Any, value: Any) -> Any:
+    return _gains(dynamics.operator(), reward, value).T
+
+
+def _action_values(dynamics: Dynamics, reward: Any, value: Any) -> Any:
+    return _advantages(dynamics, reward, value) + value[:, None]
+
+
+def _greedy(dynamics: Dynamics, reward: Any, value: Any, temperature: Any) -> Any:
+    xp, operator = namespace(value), dynamics.operator()
+    # Where every action is doomed, any that is allowed will do.
+    gains = _gains(operator, reward, value)
+    gains = xp.where((gains == -np.inf).all(axis=0)[None] & (reward.T > -np.inf), 0, gains)
+    policy = maximum(gains, temperature)[1]
+    if temperature is not None:
+        return xp.where(temperature > 0, policy.T, np.nan)
+    if dynamics.horizon == Horizon.UNBOUNDED:
+        policy = _towards_end(*stop_gradient((operator, gains, xp.where(value == -np.inf, 0, value))), policy)
+    # An invalid traced model gives an action that `under` refuses.
+    return xp.where(xp.isnan(gains).any(axis=0), -1, policy)
+
+
+def _towards_end(operator: Operator, gains: Any, value: Any, best: Any) -> Any:
+    """Work backwards from the end, and take a wider view of ties only for the states still left."""
+    xp, loss, widest = namespace(value), gains.max(axis=0, keepdims=True) - gains, TIE * abs(value).max()
+    tied = xp.stack(
+        [xp.arange(len(gains))[:, None] == best[None], loss <= TIE * abs(value)[None], *[loss <= widest] * 2]
+    )
+
+    def spread(stage: Any, state: Any) -> Any:
+        def settle(state: Any) -> Any:
+            policy, settled, _ = state
+            candidates = tied[stage] & (operator.leak + operator.successors(settled.astype(gains.dtype)) > 0)
+            new = candidates.any(axis=0) & ~settled
+            return (
+                xp.where(new, maximum(xp.where(candidates, gains, -np.inf), None)[1], policy),
+                settled | new,
+                new.any(),
+            )
+
+        # What cannot reach the end heads, last, for states that are worth nothing, where a loop loses nothing.
+        start = state[0], state[1] | (stage == 3) & (abs(value) <= widest), ~state[1].all()
+        return while_loop(lambda state: state[2], settle, start, together=True)[:2]
+
+    return repeat(4, spread, (best, xp.zeros(value.shape, bool)))[0]

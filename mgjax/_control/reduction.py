@@ -1,0 +1,95 @@
+"""A decision process at discount 1, rewritten so that no loop is free and every state can end. On the host."""
+
+import numpy as np
+import scipy.sparse as sp
+
+from mgjax._control.bellman import Bellman
+from mgjax._graphs.end_components import approach, end_components
+from mgjax._jax.pytree import replaced
+from mgjax._sparse.csr import selection
+from mgjax._sparse.host import HostMatrix
+from mgjax._sparse.operators import Operator
+
+
+class EndlessError(Exception):
+    """A state has no optimal value, or one of +inf."""
+
+    def __init__(self, state: int, reason: str) -> None:
+        super().__init__(
+            f"The optimal value of state {state} is infinite or undefined: with discount 1, {reason}. "
+            "Lower the discount, or let the episode end."
+        )
+
+
+def stopping(bellman: Bellman, stops: np.ndarray) -> Bellman:
+    """The process in which these actions, [A, S], end the episode and pay nothing."""
+    if not stops.any():
+        return bellman
+    operator = bellman.operator
+    weights = operator.weights.scale_rows(1.0 - stops.ravel()).without_loops()
+    operator = Operator(weights, np.where(stops, 1, operator.leak), np.where(stops, 1, operator.diagonal))
+    return replaced(bellman, operator=operator, reward=np.where(stops, 0, bellman.reward))
+
+
+class Reduction:
+    """The same states, with each end component that pays nothing turned into a single choice.
+
+    In such a component the Bellman equation has many solutions, and a greedy policy can loop. So its members
+    become a binary tree, and moves into it go to the root. An action that stayed inside now stops, and two new
+    actions hand the choice to either child. The root's value is then the component's.
+    """
+
+    def __init__(self, original: Bellman) -> None:
+        operator, size = original.operator, original.operator.size
+        self.graph = operator.weights
+        labels, self.inside = end_components(self.graph, (original.reward == 0) & (operator.leak == 0))
+        self.member, self.root = self.inside.any(axis=0), None
+        if original.temperature is not None:
+            # With a bonus for entropy a loop is free only if it offers no choice, and is then as good as the end.
+            choosing = self.member & (original.allowed.sum(axis=0) > 1)
+            if choosing.any():
+                raise EndlessError(
+                    int(choosing.argmax()), "a policy can stay there for free and collect entropy forever"
+                )
+        self.bellman, counts = stopping(original, self.inside), np.bincount(labels)
+        if original.temperature is not None or counts.max() == 1:
+            return
+        order, first = np.argsort(labels, kind="stable"), (np.cumsum(counts) - counts).take(labels)
+        ranks = 2 * (np.argsort(order) - first) + np.array([[1], [2]])
+        has_child = ranks < counts.take(labels)
+        self.root, self.children = order.take(first), order.take(np.where(has_child, first + ranks, 0))
+
+        # Entries that now share a target stay apart, since adding them up would round them.
+        old, new = (
+            self.bellman.operator.weights.csr,
+            selection(self.children.ravel(), 1.0 * has_child.ravel(), size),
+        )
+        parts = (
+            np.append(old.data, new.data),
+            np.append(self.root.take(old.indices), new.indices),
+            np.append(old.indptr, old.nnz + new.indptr[1:]),
+        )
+        weights = sp.csr_array(
+            (parts[0], *(part.astype(np.int32) for part in parts[1:])), shape=(old.shape[0] + 2 * size, size)
+        )
+        operator = Operator.from_weights(
+            HostMatrix(weights).without_loops(), np.vstack([self.bellman.operator.leak, ~has_child])
+        )
+        self.bellman = Bellman(
+            operator, np.vstack([self.bellman.reward, np.where(has_child, 0, -np.inf)]), None
+        )
+
+    def of_states(self, vector: np.ndarray) -> np.ndarray:
+        """The original's value, or bound, from the reduced one's."""
+        return vector if self.root is None else vector.take(self.root)
+
+    def restore(self, policy: np.ndarray) -> np.ndarray:
+        """The original's policy: in each component, walk to the member that leaves, or stay forever."""
+        if self.root is None:
+            return policy
+        num_actions, deciders = len(self.inside), np.unique(self.root[self.member])
+        while (handed := policy[deciders] >= num_actions).any():
+            deciders[handed] = self.children[policy[deciders[handed]] - num_actions, deciders[handed]]
+        leaves = np.zeros(policy.size, bool)
+        leaves[deciders] = ~self.inside[policy[deciders], deciders]
+        return np.where(self.member & ~leaves, approach(self.graph, self.inside, leaves)[0], policy)

@@ -1,0 +1,162 @@
+"""One control problem, solved on the host or compiled, under the criterion that its discount calls for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mgjax._control.aims import Aim
+from mgjax._control.bellman import Bellman, highest
+from mgjax._control.discounted import Outcome, solve_discounted
+from mgjax._control.driver import Progress, Stepper
+from mgjax._control.evaluators import CompiledEvaluator, HostEvaluator
+from mgjax._control.newton import LookAhead, Newton
+from mgjax._control.total import solve_total
+from mgjax._jax.forms import largest, namespace
+from mgjax._jax.precise import Precise, exact
+from mgjax._jax.programs import redo_on_host
+from mgjax._jax.pytree import Leaf, pytree, replaced, static
+from mgjax._linear.device import Recipe
+from mgjax._linear.solve import check_model, to_host
+from mgjax._linear.status import Method, Status
+from mgjax._linear.tolerance import Answer, Proof, Tolerance, round_answer, unit_for
+from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._multigrid.hierarchy import Hierarchy
+
+# With a smaller leak than this, the discount proves too little, and the total-reward criterion takes over.
+LEAST_LEAK = 0.5 / Horizon.LONG.value
+# A dense LU of this size costs no more than a few sweeps over dense actions, so looking ahead does not pay.
+CHEAP_LU = 512
+
+
+@pytree
+class Problem:
+    dynamics: Dynamics
+    reward: Precise
+    temperature: Precise | None
+    tolerance: Tolerance
+    exact: bool = static()  # whether policy iteration is Howard's
+
+
+class Result(NamedTuple):
+    """In the caller's dtype. Arrays over actions are [S, A]."""
+
+    answer: Answer
+    policy: Leaf
+    log_policy: Leaf | None
+
+
+def _pose(problem: Problem) -> tuple[Bellman, Aim, Any]:
+    """The Bellman equation in a solve's units, the aim, and a status."""
+    dynamics, reward, temperature = exact((problem.dynamics, problem.reward, problem.temperature))
+    xp, operator = namespace(reward), dynamics.operator()
+    reward = np.ascontiguousarray(reward.T) if xp is np else reward.T
+    allowed = reward != -np.inf
+    size = largest(xp.where(allowed, abs(reward), 0))
+    valid = xp.isfinite(size) & allowed.any(axis=0).all()
+    if temperature is not None:
+        size, valid = xp.maximum(size, temperature), valid & (temperature > 0)
+    status, unit = check_model(dynamics, operator), unit_for(size)
+    bellman = Bellman(operator, reward / unit, None if temperature is None else temperature / unit)
+    aim = Aim.of_optimum(bellman, problem.tolerance, unit, xp.where(allowed, operator.leak, 1).min())
+    return bellman, aim, xp.where((status == Status.CONVERGED) & ~valid, Status.INVALID, status)
+
+
+def _result(bellman: Bellman, aim: Aim, outcome: Outcome) -> Result:
+    xp, (high, low), dtype = namespace(bellman.reward), outcome.proof.value, aim.tolerance.dtype
+    # Rewards of one sign give values of that sign, so moving a value to 0 only brings it nearer.
+    gains, losses = bellman.reward.max() > 0, (bellman.allowed & (bellman.reward < 0)).any()
+    wrong = xp.where(high < 0, ~losses, ~gains & (bellman.temperature is None))
+    proof = outcome.proof._replace(value=(xp.where(wrong, 0, high), xp.where(wrong, 0, low)))
+    answer = round_answer(proof, aim.unit, aim.tolerance, outcome.method)
+    if bellman.temperature is None:
+        return Result(answer, outcome.policy, None)
+    log_policy = (
+        outcome.advantages - highest(outcome.advantages, bellman.temperature)[None]
+    ) / bellman.temperature
+    return Result(answer, outcome.policy.T.astype(dtype), log_policy.T.astype(dtype))
+
+
+def _unsolved(bellman: Bellman, status: Any) -> Outcome:
+    zeros = np.zeros(bellman.operator.size)
+    backup = bellman.back_up((zeros, zeros), False)
+    return Outcome(
+        Proof((zeros, zeros), np.inf, zeros + np.inf, zeros, 0, status),
+        backup.policy,
+        backup.advantages,
+        Method.SWEEPS,
+    )
+
+
+def _host_newton(bellman: Bellman, hierarchy: Hierarchy | None, exact: bool, short: bool) -> Newton:
+    evaluator = HostEvaluator(hierarchy, bellman.operator.weights.size, bellman.reward.size)
+    return Newton(
+        evaluator, None if exact else LookAhead.of(bellman, np.float32 if short else np.float64), exact
+    )
+
+
+def solve_on_host(
+    problem: Problem,
+    stepper: Stepper | None,
+    hierarchy: Hierarchy | None,
+    watch: Callable[[Progress, Any], None] | None,
+    stride: int,
+    tolerated: tuple[type[Exception], ...],
+) -> Result:
+    """`stepper` is None for policy iteration. `watch` is also given the unit."""
+    bellman, aim, status = _pose(problem)
+    watching = watch and (lambda progress: watch(progress, aim.unit))
+    try:
+        if status != Status.CONVERGED:
+            outcome = _unsolved(bellman, status)
+        elif aim.leak >= LEAST_LEAK:
+            stepper = stepper or _host_newton(
+                bellman, hierarchy, problem.exact, aim.leak * Horizon.SHORT.value >= 1
+            )
+            outcome = solve_discounted(bellman, stepper, None, aim, watching, stride)
+        else:
+
+            def make_newton(reduced: Bellman) -> Newton:
+                return replaced(_host_newton(reduced, hierarchy, problem.exact, False), exact=True)
+
+            outcome = solve_total(
+                bellman, make_newton, stepper, replaced(aim, leak=np.float64(0)), watching, stride
+            )
+    except tolerated:
+        outcome = _unsolved(bellman, Status.ENDLESS)
+    return _result(bellman, aim, outcome)
+
+
+def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | None) -> Result:
+    """With a recipe for policy iteration, or else with the stepper."""
+    # The barrier keeps XLA from working through large constants at compile time.
+    recipe = lax.optimization_barrier(recipe)
+    bellman, aim, status = _pose(problem)
+    status, memory = jnp.where((status == Status.CONVERGED) & (aim.leak == 0), Status.ENDLESS, status), None
+    valid = status == Status.CONVERGED
+    aim = replaced(aim, tolerance=replaced(aim.tolerance, limit=jnp.where(valid, aim.tolerance.limit, 0)))
+    if stepper is None:
+        assert recipe is not None
+        evaluator, operator = CompiledEvaluator(recipe), bellman.operator
+        cheap = recipe.hierarchy is None and operator.size <= (CHEAP_LU if not operator.weights.fuses else 32)
+        look_ahead = None if problem.exact or cheap else LookAhead.of(bellman, recipe.dtype)
+        stepper, memory = Newton(evaluator, look_ahead, problem.exact), evaluator.first_memory()
+    outcome = solve_discounted(bellman, stepper, memory, aim)
+    if recipe is not None and recipe.rescued:
+        outcome = redo_on_host(
+            valid & (outcome.proof.status == Status.STALLED), _rescue, (bellman, aim), outcome
+        )
+    proof = outcome.proof
+    proof = proof._replace(
+        bound=jnp.where(valid, proof.bound, np.inf),
+        bounds=jnp.where(valid, proof.bounds, np.inf),
+        status=jnp.where(valid, proof.status, status),
+    )
+    return _result(bellman, aim, outcome._replace(proof=proof))
+
+
+def _rescue(bellman: Bellman, aim: Aim) -> Outcome:
+    bellman = replaced(bellman, operator=to_host(bellman.operator))
+    return solve_discounted(bellman, _host_newton(bellman, None, False, False), None, aim)

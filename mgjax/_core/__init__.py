@@ -1,1 +1,0 @@
-"""Operators, pytree registration, conversion and errors: what every other part stands on."""

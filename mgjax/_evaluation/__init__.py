@@ -1,0 +1,1 @@
+"""The value of a chain. Each criterion has a file."""

@@ -1,0 +1,114 @@
+"""Loops of small steps, compiled to machine code on the CPU and left parallel elsewhere.
+
+A learning step touches a handful of numbers. XLA's CPU runtime dispatches each operation of a loop
+on each step, at about 100 ns apiece, unless the loop is marked to be emitted as one native function.
+That is 5 to 30 times faster, but takes small operations of simple kinds only, and no scatter. So on
+the CPU such a loop runs seed by seed; on a GPU, and under `grad`, all seeds advance together.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from mgjax._jax.batching import in_turn
+from mgjax._jax.programs import body_of
+
+# XLA hands larger operations to a library or to its thread pool, and a native loop can call neither.
+MAX_OPERAND = 4095
+MAX_WORK = 16384
+# Entering a native loop costs about as much as this many dispatched steps save.
+MIN_LENGTH = 32
+
+_NESTING = {
+    "jit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vmap_call",
+    "in_float64",
+    "cond",
+    "scan",
+    "while",
+}
+_READING = {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "squeeze", "stop_gradient"}
+_COMPUTING = {
+    *("abs", "add", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
+    *("integer_pow", "reduce_precision", "square"),
+    *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
+    *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
+    *("shift_left", "shift_right_logical"),
+    *("concatenate", "convert_element_type", "iota", "stack", "transpose", "unstack"),
+    *("reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
+}
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Every operation of a program on the CPU, those inside its loops and calls included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        inners = [*jax.extend.core.jaxprs_in_params(equation.params), *body_of(equation)]
+        if platforms := equation.params.get("branches_platforms"):
+            on_cpu = [names is None or "cpu" in names for names in platforms]
+            inners = [inners[on_cpu.index(True)]]
+        for inner in inners:
+            yield from equations(inner)
+
+
+def _is_vector_times_matrix(equation: Any) -> bool:
+    """The one product that XLA writes out itself."""
+    if equation.primitive.name != "dot_general":
+        return False
+    kinds = [(variable.aval.ndim, variable.aval.dtype) for variable in (*equation.invars, *equation.outvars)]
+    return any(kinds == [(ndim, dtype) for ndim in (1, 2, 1)] for dtype in (jnp.float32, jnp.float64))
+
+
+def _is_small(jaxpr: Any) -> bool:
+    work = 0
+    for equation in equations(jaxpr):
+        name = equation.primitive.name
+        if name in _NESTING or name == "reshape":
+            continue
+        if name in _READING:
+            touched = equation.outvars
+        elif name == "dynamic_update_slice":
+            touched = equation.invars[1:]
+        elif name in _COMPUTING or _is_vector_times_matrix(equation):
+            touched = [*equation.invars, *equation.outvars]
+        else:
+            return False
+        size = max(math.prod(variable.aval.shape) for variable in touched)
+        work += size * (name in _COMPUTING)
+        if size > MAX_OPERAND:
+            return False
+    return work <= MAX_WORK
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """`lax.scan`, as one native loop for each member of a batch where the CPU can do that."""
+    # Tracing first turns whatever `step` closes over into arguments, which may then be batched.
+    traced, shapes = jax.make_jaxpr(lambda *both: lax.scan(step, *both), return_shape=True)(carry, inputs)
+    jaxpr, num_constants = traced.jaxpr, len(traced.consts)
+    operands = [*traced.consts, *jax.tree.leaves((carry, inputs))]
+
+    def plain(*operands: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr, operands[:num_constants], *operands[num_constants:])
+
+    def marked(*operands: Any) -> list[Any]:
+        # XLA aborts on a native function with an unused argument, so each one is also returned.
+        # The barriers keep JAX from pruning those returns, and XLA from replacing a constant argument.
+        operands = lax.optimization_barrier(operands)
+        results = jax.jit(lambda *given: lax.optimization_barrier((plain(*given), given)))(*operands)
+        return lax.optimization_barrier(
+            set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+        )[0]
+
+    if len(jax.tree.leaves(inputs)[0]) >= MIN_LENGTH and _is_small(jaxpr):
+        results = in_turn(plain, marked)(*operands)
+    else:
+        results = plain(*operands)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -1,0 +1,191 @@
+"""Running a function on the host or compiled, in float64 whatever JAX's mode is.
+
+`jax.enable_x64` holds only while its block runs, but JAX batches and lowers a traced function later,
+and would then narrow it to float32. So the function is wrapped in a primitive whose every rule
+enables x64 again. It has no derivative: stop gradients before it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from mgjax._jax.batching import batch_any, vmap_in_parts
+from mgjax._jax.forms import bits_as, select
+from mgjax._jax.pytree import is_stored, is_traced, present_leaves, pytree, static
+
+# A solver's program holds some hundreds of memory maps, and a process that reaches Linux's limit of
+# 65,530 dies. So only the programs that were used last are kept.
+MAX_PROGRAMS = 48
+
+_primitive = Primitive("in_float64")
+_primitive.multiple_results = True
+
+
+def float_dtype() -> np.dtype:
+    """float32 or float64, by JAX's current mode."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def default_platform() -> str:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def suits_host(tree: Any) -> bool:
+    """Whether the arrays are concrete and on one CPU, where NumPy answers before a compiler could."""
+    arrays = [leaf for leaf in present_leaves(tree) if isinstance(leaf, jax.Array)]
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return False
+    devices = set().union(*(array.devices() for array in arrays))
+    return [device.platform for device in devices] == ["cpu"] if devices else default_platform() == "cpu"
+
+
+def put(tree: Any, beside: Any = None) -> Any:
+    """NumPy arrays as JAX arrays, on the device that `beside` is committed to, or on the default one.
+
+    They stay concrete even while something else is being traced. A tree of JAX arrays stays where it is.
+    """
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+        return tree
+    arrays = (leaf for leaf in present_leaves(beside) if isinstance(leaf, jax.Array))
+    device = next((min(array.devices(), key=str) for array in arrays if array.committed), None)
+    with jax.core.eval_context():
+        return jax.device_put(tree, device)
+
+
+def detached(tree: Any) -> Any:
+    """The tree without derivatives. Under `grad` alone, that leaves concrete arrays."""
+
+    def detach(node: Any) -> Any:
+        if not is_traced(node):
+            return node
+        return node.detached() if is_stored(node) else lax.stop_gradient(node)
+
+    return jax.tree.map(detach, tree, is_leaf=is_stored)
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _program(function: Callable[..., Any], tree: Any, types: Any) -> Any:
+    """A jitted function for each set of shapes, so that dropping it frees its compiled code."""
+    return jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
+
+
+def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`jax.jit(function)(*arguments)`, from a cache of bounded size."""
+    leaves, tree = jax.tree.flatten(arguments)
+    return _program(function, tree, tuple(map(jax.typeof, leaves)))(*leaves)
+
+
+def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` in NumPy, which then passes over infinities in silence, as JAX does."""
+    with np.errstate(all="ignore"):
+        return function(*arguments)
+
+
+def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes."""
+    if not is_traced(arguments):
+        with jax.enable_x64(True), jax.core.eval_context():
+            return compiled(function, *arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    types = tuple(map(jax.typeof, leaves))
+    program = _program(function, tree, types)
+    with jax.enable_x64(True):
+        structure = jax.tree.structure(program.trace(*types).out_info)
+    return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=program))
+
+
+def in_either_form(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)` as JAX arrays: on the host if the arguments suit it, and otherwise compiled."""
+    if suits_host(arguments):
+        return put(on_host(function, *arguments), arguments)
+    return in_float64(function, *arguments)
+
+
+@pytree
+class Bits:
+    """A tree whose 64-bit arrays are held as pairs of integers, which code in float32 mode leaves alone."""
+
+    leaves: list[Any]
+    tree: Any = static()
+    dtypes: tuple[np.dtype, ...] = static()
+
+    @classmethod
+    def of(cls, tree: Any) -> "Bits":
+        leaves, structure = jax.tree.flatten(tree)
+        narrow = [bits_as(leaf, np.uint32) if leaf.dtype.itemsize == 8 else leaf for leaf in leaves]
+        return cls(narrow, structure, tuple(leaf.dtype for leaf in leaves))
+
+    def restored(self) -> Any:
+        pairs = zip(self.leaves, self.dtypes, strict=True)
+        return self.tree.unflatten(
+            bits_as(leaf, dtype) if dtype.itemsize == 8 else leaf for leaf, dtype in pairs
+        )
+
+
+def redo_on_host(needed: jax.Array, function: Callable[..., Any], arguments: Any, result: Any) -> Any:
+    """Inside `in_float64`: `result`, or `function(*arguments)` in NumPy where that is needed.
+
+    A program that does not need it never calls the host. The callback's thread may be in float32 mode.
+    """
+
+    def call() -> Any:
+        shapes = jax.eval_shape(Bits.of, result)
+
+        def callback(needed: Any, given: Bits) -> Bits:
+            if not np.asarray(needed):
+                return jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
+            new = jax.tree.leaves(on_host(function, *jax.tree.map(np.asarray, given).restored()))
+            return Bits.of(shapes.tree.unflatten(map(np.asarray, new, shapes.dtypes)))
+
+        new = jax.pure_callback(callback, shapes, needed, Bits.of(arguments), vmap_method="sequential")
+        return select(needed, new.restored(), result)
+
+    return lax.cond(batch_any(needed), call, lambda: result)
+
+
+def body_of(equation: Any) -> list[Any]:
+    """The program that this operation runs, if it is a call of `in_float64`."""
+    if equation.primitive is not _primitive:
+        return []
+    with jax.enable_x64(True):
+        return [equation.params["function"].trace(*(each.aval for each in equation.invars)).jaxpr.jaxpr]
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _batched(function: Any, axes: tuple[int | None, ...], shapes: Any) -> Any:
+    return jax.jit(vmap_in_parts(function, axes))
+
+
+@_primitive.def_impl
+def _run(*leaves: jax.Array, function: Any) -> list[jax.Array]:
+    with jax.enable_x64(True):
+        return jax.tree.leaves(function(*leaves))
+
+
+@_primitive.def_abstract_eval
+def _types(*types: Any, function: Any) -> list[Any]:
+    with jax.enable_x64(True):
+        return function.trace(*types).jaxpr.out_avals
+
+
+def _lower(context: Any, *operands: Any, function: Any) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(functools.partial(_run, function=function))(context, *operands)
+
+
+def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any) -> Any:
+    results = _primitive.bind(*leaves, function=_batched(function, tuple(axes), tuple(map(np.shape, leaves))))
+    return results, [0] * len(results)
+
+
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = _batch

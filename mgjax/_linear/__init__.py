@@ -1,0 +1,1 @@
+"""One certified linear solve: the choice of a method, refinement, the bound and derivatives."""

@@ -1,0 +1,204 @@
+"""Which solvers to try on the host, from the structure of the chain.
+
+Costs are rough times in nanoseconds on one core. Only their ratios matter, and only to within a factor of two.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from mgjax._coarsening.default import Plan
+from mgjax._coarsening.mixing import spreads_like_a_tree
+from mgjax._jax.pytree import astype, replaced
+from mgjax._linear.elimination import Elimination
+from mgjax._linear.solvers import Direct, Iterative, Solver
+from mgjax._linear.status import Method
+from mgjax._models.dynamics import Horizon
+from mgjax._multigrid.assembly import aggregating, default_levels
+from mgjax._multigrid.building import DEFAULT_CYCLE
+from mgjax._multigrid.hierarchy import Hierarchy
+from mgjax._multigrid.level import Level
+from mgjax._multigrid.placing import unpack_default
+from mgjax._multigrid.refresh import refresh
+from mgjax._multigrid.smoothers import Jacobi
+from mgjax._sparse.csr import row_indices, with_data
+from mgjax._sparse.factors import BandFactors, DenseFactors, SparseFactors
+from mgjax._sparse.host import HostMatrix
+from mgjax._sparse.operators import Operator
+
+# A coarser level would cost more in Python's overhead than the sparse LU that it saves.
+HOST_PLAN = Plan(coarsest_size=600, least_eliminated=0.2, edge_reduction=2.2, reusable=False)
+# Where every state leaks this share of its diagonal, sweeps finish before a hierarchy could be built.
+SHORT_HORIZON = 0.03
+# Once multigrid has stalled, a sparse LU is worth this long a wait.
+MAX_LU_COST = 1e11
+
+
+class Structure:
+    """What each method would cost. Each estimate is made only when it is asked for."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.operator, self.graph, self.size = operator, operator.weights.to_scipy(), operator.size
+        self.krylov_cost = 7e5 + 50 * self.graph.nnz + 100 * self.size
+        self.multigrid_cost = 3e6 + 3 * self.krylov_cost
+        self.dense_cost = 0.03 * self.size**3 + 10 * self.size**2
+
+    def _band_cost(self, jumps: np.ndarray) -> tuple[float, int, int]:
+        behind, ahead = -int(jumps.min(initial=-1)), int(jumps.max(initial=1))
+        return self.size * (0.15 * behind * ahead + 8 * (behind + 2 * ahead)), behind, ahead
+
+    @cached_property
+    def band(self) -> tuple[float, int, int]:
+        """The cost of a banded LU, and how far back and on a move can go. A sample rules most chains out."""
+        sample = np.linspace(0, self.graph.nnz - 1, min(self.graph.nnz, 101)).astype(np.int32)
+        sampled = self._band_cost(
+            self.graph.indices[sample] + 1 - np.searchsorted(self.graph.indptr, sample, "right")
+        )
+        return (
+            sampled
+            if sampled[0] > self.multigrid_cost
+            else self._band_cost(self.graph.indices - self.operator.weights.rows)
+        )
+
+    @cached_property
+    def components(self) -> tuple[float, np.ndarray | None]:
+        """The cost of an LU that takes the strongly connected components in order, and that order.
+
+        SciPy numbers them so that moves lead to lower numbers. Then a row fills in only within the
+        components that it enters.
+        """
+        labels = self.operator.weights.components
+        sizes = np.bincount(labels).astype(float)
+        if sizes.size == 1 or sizes.max() ** 2 > self.multigrid_cost:
+            return np.inf, None
+        targets = labels.take(self.graph.indices)
+        if (targets > labels.take(self.operator.weights.rows)).any():
+            return np.inf, None
+        fill = sizes @ np.bincount(targets, minlength=sizes.size)
+        return 250 * self.size + 10 * self.graph.nnz + 3 * fill, np.argsort(labels, kind="stable")
+
+    @cached_property
+    def sparse_cost(self) -> float:
+        """From the envelope of a breadth-first order, which bounds the fill in that order.
+
+        Minimum degree, which is what runs, does better still. States with very many neighbours go last.
+        """
+        graph = with_data(self.graph, np.ones(self.graph.nnz, bool))
+        graph = sp.csr_array(graph + graph.T)
+        hubs = np.diff(graph.indptr) > 30 + 5 * graph.nnz / self.size
+        if hubs.any():
+            graph = graph[~hubs][:, ~hubs]
+        order = reverse_cuthill_mckee(graph, symmetric_mode=True)
+        rank = np.empty_like(order)
+        rank[order] = np.arange(order.size, dtype=order.dtype)
+        first = rank.copy()
+        np.minimum.at(first, row_indices(graph), rank.take(graph.indices))
+        widths = (rank - first).astype(float) + np.count_nonzero(hubs)
+        return 500 * self.size + 30 * self.graph.nnz + 0.25 * np.square(widths).sum()
+
+    @property
+    def relaxes_fast(self) -> bool:
+        """Whether the horizon is short, or the chain may mix fast."""
+        operator = self.operator
+        return bool((operator.leak >= SHORT_HORIZON * operator.diagonal).all()) or spreads_like_a_tree(
+            self.graph
+        )
+
+
+def candidates(
+    operator: Operator, given: Hierarchy | None = None, like: Solver | None = None
+) -> Iterator[Solver]:
+    """Solvers for the operator, the likeliest to be fastest first. Each is set up only when it is reached.
+
+    `like` is the solver that served a similar chain, such as the last policy's.
+    """
+    structure = Structure(operator)
+    if given is not None and _covers(given, structure.graph):
+        yield _iterative(refresh(unpack_default(given.levels), _for_cycles(operator)), 3, given.schedule)
+    yield from _own_candidates(operator, structure, like)
+    if (factors := Elimination.of(operator)) is not None:
+        yield Direct(factors, Method.ELIMINATION)
+
+
+def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iterator[Solver]:
+    """A direct solver that fails has met a horizon that no residual can prove, so nothing follows it."""
+    if (direct := _by_shape(operator, structure, structure.krylov_cost)) is not None:
+        yield direct
+        return
+    if (like is None or like.method == Method.KRYLOV) and structure.relaxes_fast:
+        yield _krylov(_for_cycles(operator))
+    if (direct := _by_graph(operator, structure, structure.multigrid_cost)) is not None:
+        yield direct
+        return
+    finest = _for_cycles(operator)
+    levels = default_levels(finest, HOST_PLAN)
+    yield _iterative(levels, 2)
+    # Where flows collide, the aggregates must follow the true occupancy. Cycles in float32 may be at fault too.
+    occupancy = refresh(levels, finest)[0].occupancy
+    levels = default_levels(operator, HOST_PLAN, occupancy)
+    yield _iterative(levels, 2)
+    if structure.sparse_cost <= MAX_LU_COST:
+        yield Direct(SparseFactors.of(operator), Method.SPARSE_LU)
+    else:
+        yield replaced(_iterative(refresh(levels, operator), 10), restart=30)
+
+
+def _by_shape(operator: Operator, structure: Structure, budget: float) -> Direct | None:
+    """A dense or banded LU that costs less than the budget."""
+    if structure.dense_cost <= min(budget, 1e5):
+        return Direct(DenseFactors.of(operator), Method.DENSE_LU)
+    cost, behind, ahead = structure.band
+    if min(cost, structure.dense_cost) > budget:
+        return None
+    if cost < structure.dense_cost:
+        return Direct(BandFactors.of(operator, behind, ahead), Method.BANDED_LU)
+    return Direct(DenseFactors.of(operator), Method.DENSE_LU)
+
+
+def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct | None:
+    """Any LU that costs less than the budget."""
+    cost, order = structure.components
+    if (
+        direct := _by_shape(
+            operator, structure, min(budget, cost, 1000 * structure.size + 100 * structure.graph.nnz)
+        )
+    ) is not None:
+        return direct
+    if cost <= budget:
+        return Direct(SparseFactors.of(operator, order), Method.COMPONENTS)
+    # On a large chain the estimate itself would cost too much, and fill that small is found by elimination.
+    if structure.size <= 10_000 and structure.sparse_cost <= min(budget, structure.dense_cost):
+        return Direct(SparseFactors.of(operator), Method.SPARSE_LU)
+    return _by_shape(operator, structure, budget)
+
+
+def _for_cycles(operator: Operator) -> Operator:
+    short = operator.leak.min() * Horizon.SHORT.value >= 1  # type: ignore[union-attr]
+    return astype(operator, np.float32) if short else operator
+
+
+def _iterative(levels: Any, patience: int, cycle: Any = DEFAULT_CYCLE) -> Iterative:
+    return Iterative(Hierarchy(tuple(levels), schedule=cycle), None, patience)
+
+
+def _krylov(operator: Operator) -> Iterative:
+    """Sweeps, and the constant that cancels their mean residual: a hierarchy with one coarse state."""
+    size, ones = operator.size, np.ones_like(operator.diagonal)
+    finest = replaced(aggregating(operator, np.zeros(size, np.int32), ones / size, ones), relax=Jacobi(0.9))
+    leak = operator.leak.mean(keepdims=True)  # type: ignore[union-attr]
+    coarsest = Level(
+        Operator(HostMatrix(sp.csr_array((1, 1), dtype=leak.dtype)), leak, leak),
+        Jacobi(),
+        inverse=1 / leak[None],
+    )
+    return replaced(_iterative((finest, coarsest), 1), method=Method.KRYLOV, restart=5)
+
+
+def _covers(hierarchy: Hierarchy, graph: sp.csr_array) -> bool:
+    """Whether a default hierarchy has a place for each of the graph's edges."""
+    layout = hierarchy.levels[0].operator.weights.layout  # type: ignore[union-attr]
+    return (layout.to_scipy(np.ones(layout.size)) * with_data(graph, np.ones(graph.nnz))).nnz == graph.nnz

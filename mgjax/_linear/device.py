@@ -1,0 +1,95 @@
+"""Setting a solver up in the compiled form: a dense LU, or multigrid on a hierarchy from the host."""
+
+from typing import Any
+
+import numpy as np
+
+from mgjax._jax.pytree import astype, pytree, replaced, static
+from mgjax._limits import check_memory
+from mgjax._linear.solvers import Direct, Iterative, Solver
+from mgjax._linear.status import Method
+from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._multigrid.building import following_hierarchy
+from mgjax._multigrid.coarsest import invert
+from mgjax._multigrid.hierarchy import Hierarchy
+from mgjax._multigrid.loading import differ, load
+from mgjax._multigrid.refresh import numbers_of, refresh, with_numbers
+from mgjax._sparse.factors import DenseFactors
+from mgjax._sparse.operators import Operator
+
+# A dense solve is the fastest way up to the first size, and the only way for a traced graph up to the second.
+SMALL_MODEL, MAX_DENSE_SOLVE = 1024, 4096
+
+
+@pytree
+class Recipe:
+    """How a compiled program solves with a chain."""
+
+    hierarchy: Hierarchy | None  # None for a dense LU
+    horizon: Horizon = static()
+    rescued: bool = static()  # whether the host takes over from a solver that stalls
+
+    @classmethod
+    def choose(cls, dynamics: Dynamics, hierarchy: Hierarchy | None, rescued: bool) -> "Recipe":
+        """The hierarchy that was given, or a dense LU, or a hierarchy that is built now."""
+        size, table = dynamics.num_states, dynamics.table
+        # A dense LU cannot stall, so it goes further where nothing could take over.
+        dense = size <= (SMALL_MODEL if rescued and not table.is_dense else MAX_DENSE_SOLVE)
+        if hierarchy is not None or dense or (table.pattern is None and size <= MAX_DENSE_SOLVE):
+            return cls(hierarchy, dynamics.horizon, rescued)
+        if table.pattern is None:
+            raise ValueError(
+                f"A model of {size:,} states whose graph is traced needs a hierarchy: the limit for a dense solve "
+                f"is {MAX_DENSE_SOLVE:,}. Close over the model in place of passing it as an argument, or call "
+                "build_hierarchy once, outside jit and vmap, and pass that."
+            )
+        return cls(following_hierarchy(dynamics), dynamics.horizon, rescued)
+
+    @property
+    def dtype(self) -> Any:
+        normal_form = self.hierarchy is not None and (self.hierarchy.before or self.hierarchy.after)
+        return np.float32 if self.horizon == Horizon.SHORT and not normal_form else np.float64
+
+    def stored_numbers(self) -> Any:
+        """Those of a hierarchy that follows the model, for the first `set_up` of a series to start from."""
+        follows = self.hierarchy is not None and self.hierarchy.follows
+        return numbers_of(astype(self.hierarchy.levels, self.dtype)) if follows else None  # type: ignore[union-attr]
+
+    def set_up(self, operator: Operator, previous: Any = None) -> Any:
+        """The numbers that `solver` needs. The positions stay out, so that a batch of models can share them."""
+        if self.hierarchy is None:
+            check_memory(
+                24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy"
+            )
+            return DenseFactors.of(operator, self.dtype)
+        levels, model = astype((self.hierarchy.levels, operator), self.dtype)
+        # Numbers that were stored in float32 lack the digits for which the cycle needs float64.
+        widened = self.hierarchy.levels[0].operator.diagonal.dtype.itemsize < np.dtype(self.dtype).itemsize
+        if not self.hierarchy.follows:
+            return (
+                model.weights.values,
+                model.leak,
+                model.diagonal,
+                invert(levels[-1].operator) if widened and levels[-1].inverse else None,
+            )
+        if previous is not None:
+            levels = with_numbers(levels, previous)
+        finest = load(levels[0].operator.weights.layout, model)
+        return numbers_of(
+            refresh(levels, finest, (widened and previous is None) or differ(levels[0].operator, finest))
+        )
+
+    def solver(self, operator: Operator, numbers: Any) -> Solver:
+        if self.hierarchy is None:
+            return Direct(numbers, Method.DENSE_LU)
+        hierarchy, patience = astype(self.hierarchy, self.dtype), 3 if self.rescued else 20
+        if hierarchy.follows:
+            return Iterative(
+                replaced(hierarchy, levels=tuple(with_numbers(hierarchy.levels, numbers))), None, patience
+            )
+        *model, inverse = numbers
+        if inverse is not None:
+            hierarchy = replaced(
+                hierarchy, levels=(*hierarchy.levels[:-1], replaced(hierarchy.levels[-1], inverse=inverse))
+            )
+        return Iterative(hierarchy, Operator(operator.weights.with_values(model[0]), *model[1:]), 20)

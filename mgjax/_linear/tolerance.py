@@ -1,0 +1,153 @@
+"""The accuracy that a caller asks for, and the answer rounded to the caller's dtype."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import lax
+
+from mgjax._jax.forms import bits_as, largest, namespace, ratio
+from mgjax._jax.precise import rounded_to
+from mgjax._jax.programs import float_dtype
+from mgjax._jax.pytree import Leaf, is_traced, pytree, static
+from mgjax._linear.refinement import norm
+from mgjax._linear.status import Status
+from mgjax._sparse.sums import Pair, power_of_two_above
+
+# Covers the rounding in evaluating a bound itself.
+MARGIN = 1 + 1e-6
+# Solves work in units in which the largest reward is about this, so that tiny values do not underflow.
+HEADROOM = 2.0**300
+# In those units, nothing smaller is told from zero.
+NEGLIGIBLE = 2.0**-900
+# A solve that stops gaining ends long before this many cycles.
+UNLIMITED = 2**30
+
+
+@pytree
+class Tolerance:
+    rtol: Leaf
+    state_rtol: Leaf | None
+    limit: Leaf  # on cycles or iterations
+    dtype: np.dtype = static()  # of the answer
+
+    def before_rounding(self, relative: Any) -> Any:
+        """What is left of a relative tolerance once rounding the answer to its dtype is paid for."""
+        eps = float(np.finfo(self.dtype).eps)
+        return namespace(relative).maximum(relative.astype(np.float64) / MARGIN**5 - 0.51 * eps, 0.01 * eps)
+
+    def least_scale(self, unit: Any) -> Any:
+        """The dtype's least normal number in a solve's units. Smaller states count as this large."""
+        return namespace(unit).maximum(float(np.finfo(self.dtype).tiny) / unit, NEGLIGIBLE)
+
+    def holds_in_each_state(self, bounds: Any, scale: Any, unit: Any) -> Any:
+        if self.state_rtol is None:
+            return np.True_
+        least = namespace(scale).maximum(scale, self.least_scale(unit))
+        return (bounds <= self.before_rounding(self.state_rtol) * least).all()
+
+
+def read_tolerance(rtol: Any, state_rtol: Any, limit: Any) -> Tolerance:
+    dtype = float_dtype()
+
+    def read(number: Any, name: str) -> Any:
+        if is_traced(number):
+            return lax.stop_gradient(number).astype(dtype)
+        if not number > 0:
+            raise ValueError(f"{name} must be positive, not {number}.")
+        return dtype.type(number)
+
+    if not is_traced(limit):
+        if not 0 <= limit < 2**31:
+            raise ValueError(f"The limit on cycles or iterations must lie in [0, 2**31), not {limit}.")
+        limit = np.int32(limit)
+    return Tolerance(
+        read(rtol, "rtol"), None if state_rtol is None else read(state_rtol, "state_rtol"), limit, dtype
+    )
+
+
+def unit_for(largest_reward: Any) -> Any:
+    """A power of two to divide the rewards by."""
+    return namespace(largest_reward).maximum(power_of_two_above(largest_reward) / HEADROOM, 2.0**-1000)
+
+
+class Proof(NamedTuple):
+    """A solution in a solve's own units."""
+
+    value: Pair
+    bound: Leaf  # on the error in norm
+    bounds: Leaf  # on each state's error
+    scale: Leaf  # a lower limit on each state's value when every reward is replaced by its absolute value
+    count: Leaf  # of cycles or iterations
+    status: Leaf
+
+
+class Answer(NamedTuple):
+    """A solution in the caller's dtype, and its certificate."""
+
+    value: Leaf
+    remainder: Leaf  # what rounding took from `value`
+    error_bound: Leaf
+    state_bounds: Leaf
+    converged: Leaf
+    count: Leaf
+    method: Leaf
+    status: Leaf
+    shortfall: Leaf  # how many times too large the bound is, in norm and in the worst state
+
+
+def round_answer(
+    proof: Proof, unit: Any, tolerance: Tolerance, method: Any, transposed: bool = False
+) -> Answer:
+    """The value in the caller's dtype, with bounds that count that rounding and are themselves rounded up."""
+    (high, low), dtype, xp = proof.value, tolerance.dtype, namespace(proof.value)
+    value = rounded_to(high * unit, dtype)
+    remainder = high - value / unit + low
+    # A state that is worth -inf has no error, and sets no scale.
+    finite = high != -np.inf
+    size, lost = norm(xp.where(finite, value / unit, 0), transposed), xp.where(finite, abs(remainder), 0)
+    bounds = MARGIN * (proof.bounds + lost)
+    bound = xp.minimum(MARGIN * (proof.bound + norm(lost, transposed)), norm(bounds, transposed))
+    bound = xp.where(bound >= 0, bound, np.inf)
+    bounds = xp.where(bounds <= bound, bounds, bound)
+
+    in_norm = xp.where(bound > 0, MARGIN * bound / (tolerance.rtol.astype(np.float64) * size), 0)
+    in_states = 0 * in_norm
+    if tolerance.state_rtol is not None:
+        least = tolerance.least_scale(unit)
+        # A value under the least normal number becomes 0, and its rounding is not held against it.
+        own = xp.where(value == 0, proof.bounds, bounds)
+        in_states = largest(MARGIN * own / xp.maximum(proof.scale, least)) / tolerance.state_rtol.astype(
+            np.float64
+        )
+    converged = (in_norm <= 1) & (in_states <= 1)
+    in_range = (norm(xp.where(finite, high, 0), False) * unit <= float(np.finfo(dtype).max)) & (
+        (size > 0) | (bound == 0)
+    )
+    status = xp.where(
+        proof.status != Status.CONVERGED, proof.status, xp.where(in_range, Status.PRECISION, Status.RANGE)
+    )
+    return Answer(
+        value.astype(dtype),
+        xp.where(finite, remainder * unit, 0).astype(dtype),
+        _rounded_up(bound, unit, dtype),
+        _rounded_up(bounds, unit, dtype),
+        converged,
+        xp.asarray(proof.count, np.int32),
+        xp.asarray(method, np.int32),
+        xp.where(converged, Status.CONVERGED, status),
+        xp.stack([in_norm, in_states]).astype(dtype),
+    )
+
+
+def _rounded_up(bound: Any, unit: Any, dtype: np.dtype) -> Any:
+    """No less than bound·unit. XLA flushes subnormal results to zero, so those are built from their bits."""
+    xp, limits = namespace(bound), np.finfo(dtype)
+    product = bound * unit
+    normal = (product * (1 + 2 * float(limits.eps))).astype(dtype)
+    if xp is np and (product >= limits.tiny).all():
+        return normal
+    spacings = ratio(bound, float(limits.tiny) / unit) * 2.0**limits.nmant
+    bits = xp.where(bound > 0, xp.floor(xp.minimum(spacings, 2.0**limits.nmant)) + 1, 0).astype(
+        f"int{limits.bits}"
+    )
+    return bits_as(xp.where(product >= float(limits.tiny), bits_as(normal, bits.dtype), bits), dtype)

@@ -1,0 +1,49 @@
+"""The direct solve on the coarsest level."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mgjax._jax.pytree import Leaf, pytree
+from mgjax._limits import check_memory
+from mgjax._sparse.factors import SparseFactors
+from mgjax._sparse.host import HostMatrix
+from mgjax._sparse.operators import Operator
+
+
+@pytree
+class Inverse:
+    """A dense inverse, which on the device is one kernel."""
+
+    matrix: Leaf
+
+    def __matmul__(self, vector: jax.Array) -> jax.Array:
+        return jnp.matmul(self.matrix, vector, precision="highest")
+
+    @property
+    def T(self) -> "Inverse":
+        return Inverse(self.matrix.T)
+
+
+def invert(operator: Operator) -> Any:
+    """What applies A⁻¹ by `@`. The diagonal is summed again in float64, or a small leak would be lost."""
+    if isinstance(operator.weights, HostMatrix):
+        return SparseFactors.of(
+            Operator.from_weights(operator.weights.astype(float), operator.leak.astype(float))
+        )
+    weights = operator.weights.to_dense().astype(np.float64)
+    matrix = jnp.diag(operator.leak.astype(np.float64) + weights.sum(axis=1)) - weights
+    return Inverse(jnp.linalg.inv(matrix).astype(operator.diagonal.dtype))
+
+
+def invert_for_device(operator: Operator, dtype: Any) -> Inverse:
+    """The same dense inverse, of any square matrix, worked on the host."""
+    check_memory(32 * operator.size**2, f"A coarsest level of {operator.size:,} states", "Allow more levels")
+    matrix = operator.to_dense() / operator.diagonal[:, None]
+    try:
+        result = np.linalg.inv(matrix)
+    except np.linalg.LinAlgError:  # the leak is below rounding, or interpolators repeat a column
+        result = np.linalg.pinv(matrix)
+    return Inverse((result / operator.diagonal).astype(dtype))

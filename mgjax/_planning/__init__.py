@@ -1,1 +1,0 @@
-"""Known models: evaluation with a proved bound, its derivatives, and optimal control."""

@@ -19,6 +19,7 @@ from mgjax._sparse.csr import selection, without_diagonal
 
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.
 FAST_LEAK = 0.09
+TINY = 400
 # Stands for a weight that is zero now, so that SciPy keeps its place for other models.
 PLACEHOLDER = 1e-100
 
@@ -29,9 +30,14 @@ class Plan:
 
     coarsest_size: int
     least_eliminated: float  # the share of its states that a level has to remove to be worth its cost
-    edge_reduction: float
+    reduction: float  # of the edges or the states, by pairing
     reusable: bool  # whether the levels must also suit other numbers on the same graph
     max_levels: int = 64
+
+    def solves_directly(self, chain: Chain) -> bool:
+        """A sparse LU is cheap only if the level is sparse too, or tiny."""
+        sparse = chain.weights.nnz <= 8 * self.coarsest_size or chain.size <= TINY
+        return chain.size <= self.coarsest_size and sparse
 
 
 @dataclass
@@ -48,7 +54,7 @@ class Step:
 def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
     """The levels, finest first."""
     for _ in range(plan.max_levels - 1):
-        if chain.size <= plan.coarsest_size or not chain.weights.nnz:
+        if plan.solves_directly(chain) or not chain.weights.nnz:
             break
         if (fine := eliminable(chain, plan.least_eliminated)) is not None:
             yield Step(chain, fine=fine)
@@ -59,7 +65,7 @@ def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
             aggregates = mixed_groups(chain)
             # Within a mixed group the smoother does the work, and uniform shares are close enough.
             occupancy = relax_occupancy(chain) if aggregates is None else chain.occupancy
-            aggregates = pair(chain, occupancy, plan.edge_reduction) if aggregates is None else aggregates
+            aggregates = pair(chain, occupancy, plan.reduction) if aggregates is None else aggregates
             total = np.bincount(aggregates, occupancy).astype(occupancy.dtype)
             if total.size > 0.9 * chain.size:
                 break

@@ -11,13 +11,14 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._coarsening.chain import Chain, scramble
-from mgjax._sparse.csr import row_indices
+from mgjax._sparse.csr import row_indices, with_data, without_zeros
 
 # On a uniform graph every pair's quality is the degree, so the bound has to grow with it.
 QUALITY_BOUND = 4.5
 QUALITY_PER_NEIGHBOUR = 1.5
-# Visiting the coarse level twice is cheap only if it has under half the edges.
-EDGE_REDUCTION = 2.2
+# Visiting the coarse level twice is cheap only if it is under half as large.
+REDUCTION = 2.2
+WIDE_ROW = 10
 MAX_PASSES = 6
 MATCHING_ROUNDS = 2
 # A pass that keeps more of the states than this makes the next one accept poorer pairs.
@@ -33,24 +34,31 @@ class _Graph(NamedTuple):
     mass: np.ndarray
 
 
-def pair(chain: Chain, occupancy: np.ndarray, reduction: float = EDGE_REDUCTION) -> np.ndarray:
-    """The aggregate of each state, for a coarse level with at most 1 / `reduction` of the edges."""
+def pair(chain: Chain, occupancy: np.ndarray, reduction: float = REDUCTION) -> np.ndarray:
+    """The aggregate of each state, for a coarse level with `reduction` times fewer edges or states."""
     scale = occupancy / np.max(occupancy * chain.diagonal)
     flow = chain.weights.data.astype(np.float32, copy=False) * np.repeat(
         scale.astype(np.float32), chain.lengths
     )
     mass = np.maximum(scale * chain.diagonal, 1e-30).astype(np.float32)
-    graph = _symmetrise(
-        sp.csr_array((flow, chain.weights.indices, chain.weights.indptr), shape=chain.weights.shape), mass
-    )
+    flows = with_data(chain.weights, flow)
+    if wide := flow.size > WIDE_ROW * chain.size:
+        # Weak entries would never be paired along, and would make every pass slow.
+        typical = (scale * chain.outflow / np.maximum(chain.lengths, 1)).astype(np.float32)
+        flows = without_zeros(with_data(flows, flow * (flow >= 0.99 * np.repeat(typical, chain.lengths))))
+        mass = np.maximum(mass - scale * chain.outflow + flows @ np.ones_like(mass), 1e-30).astype(np.float32)
+    graph = _symmetrise(flows, mass)
     target, forced = graph.low.size / reduction, False
-    aggregates, shrinkage = None, 1.0
+    # Long-range edges never merge. Aggregates that grew until they did would join what the chain keeps apart.
+    aggregates, shrinkage, fewest = None, 1.0, chain.size / reduction / (1 + wide)
     for _ in range(MAX_PASSES):
         pairs, size = _pair_once(graph, forced)
         aggregates = pairs if aggregates is None else pairs.take(aggregates)
         forced = size > POOR_PASS * graph.mass.size
         edges = graph.low.size
-        if edges * shrinkage <= target and not forced:  # at the last pass's rate; counting is dear
+        if size <= fewest or (
+            edges * shrinkage <= target and not forced
+        ):  # at the last pass's rate; counting is dear
             break
         mass = np.bincount(pairs, graph.mass, size).astype(np.float32)
         graph = _merge(pairs.take(graph.low), pairs.take(graph.high), graph.flow, mass)

@@ -8,9 +8,9 @@ import numpy as np
 from mgjax._control.aims import Aim, error_problem, is_proved, proof_of
 from mgjax._control.bellman import Backup, Bellman
 from mgjax._control.driver import Progress, Stepper, begin, run
-from mgjax._jax.forms import Stage, in_stages, largest, namespace
+from mgjax._jax.forms import Stage, in_stages, largest, namespace, ratio
 from mgjax._jax.pytree import Leaf, replaced
-from mgjax._linear.bounds import SCALE_SWEEPS
+from mgjax._linear.bounds import SCALE_SWEEPS, concave_barrier
 from mgjax._linear.status import Method, Status
 from mgjax._linear.tolerance import MARGIN, Proof
 
@@ -42,9 +42,9 @@ def solve_discounted(
     zeros = xp.zeros(bellman.operator.size)
     of_optimum = aim if xp is np else replaced(aim, bonus=zeros, of_errors=xp.asarray(False))
 
-    def work(state: _State, task: tuple[Any, Aim]) -> tuple[Progress, Any]:
+    def work(state: _State, task: tuple[Any, Aim, Any]) -> tuple[Progress, Any]:
         problem, own = replaced(bellman, reward=task[0]), task[1]
-        start = begin(problem, own, (zeros, zeros), None, state.memory)
+        start = begin(problem, own, (task[2], zeros), None, state.memory)
         return run(problem, stepper, own, start, limit, watch if own is of_optimum else None, stride)
 
     def record_optimum(state: _State, _: Any, result: tuple[Progress, Any]) -> _State:
@@ -61,9 +61,13 @@ def solve_discounted(
             xp.asarray(True),
         )
 
-    def errors_task(state: _State) -> tuple[Any, Aim]:
+    def errors_task(state: _State) -> tuple[Any, Aim, Any]:
         problem, own = error_problem(bellman, of_optimum, state.backup, state.backup.policy)
-        return problem.reward, own
+        # If the values have one sign, a multiple of the concave barrier usually solves it at once.
+        value = state.backup.value[0]
+        scale, signed = abs(value), (value.min() >= 0) | (value.max() <= 0)
+        multiple = 8 * largest(ratio(own.bonus, scale)) / aim.leak
+        return problem.reward, own, xp.where(signed & (multiple < 1), multiple * concave_barrier(scale), 0)
 
     def record_errors(state: _State, _: Any, result: tuple[Progress, Any]) -> _State:
         (progress, status), old = result, state.outcome.proof
@@ -80,7 +84,7 @@ def solve_discounted(
         return (state.outcome.proof.status != Status.CAPPED) & ~is_proved(state.outcome.proof, aim)
 
     stages = [
-        Stage(lambda state: ~state.started, lambda _: (bellman.reward, of_optimum), record_optimum),
+        Stage(lambda state: ~state.started, lambda _: (bellman.reward, of_optimum, zeros), record_optimum),
         Stage(is_unproved, errors_task, record_errors),
     ]
     table = xp.zeros_like(bellman.reward)

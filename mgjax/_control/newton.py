@@ -17,13 +17,15 @@ from mgjax._linear.status import Status
 from mgjax._sparse.operators import AnyMatrix, Operator, chosen
 from mgjax._sparse.sums import Pair, add_to_pair
 
-# An evaluation cuts the residual by the share of the policy that has changed, within these limits.
-FORCING = (1e-6, 0.03)
+# An evaluation cuts the residual further the less of the policy has changed, within these limits.
+FORCING = (1e-9, 0.03)
 # After this many iterations the upper limit halves each time. So a model on which rough steps wander
 # gets exact policy iteration, which cannot.
 ROUGH_ITERATIONS = 10
-# The first iteration looks this many sweeps ahead, and each later one twice as far as the last.
-FIRST_SWEEPS = 8
+# Looking ahead goes in stretches that double from this length.
+FIRST_STRETCH = 4
+# It stops once a stretch changes under this share of the actions that the one before it changed.
+SETTLING = 0.1
 # The least diagonal that a sweep divides by; an undiscounted self-loop has none.
 LEAST_DIAGONAL = 1e-6
 # Below this share of the value, the states that are worth exactly nothing are looked for.
@@ -39,13 +41,13 @@ class LookAhead:
     stay: Leaf | None
 
     @classmethod
-    def of(cls, bellman: Bellman, dtype: Any) -> "LookAhead":
+    def of(cls, bellman: Bellman, least_leak: float = 0) -> "LookAhead":
         diagonal, xp, hard = bellman.operator.diagonal, namespace(bellman.reward), bellman.temperature is None
         step = 1 / xp.maximum(diagonal, LEAST_DIAGONAL) if hard else xp.ones_like(diagonal)
-        solved = hard and (dtype == np.float32 or (xp is np and diagonal.min() >= LEAST_DIAGONAL))
+        solved = hard and (diagonal.min() if xp is np else least_leak) >= LEAST_DIAGONAL
         weights, stay = astype(
             (bellman.operator.weights.scale_rows(step.ravel()), None if solved else 1 - diagonal * step),
-            dtype,
+            np.float32,
         )
         return cls(weights, step, stay)
 
@@ -59,12 +61,13 @@ class LookAhead:
         temperature = None if temperature is None else xp.minimum(temperature / unit, 1e30).astype(dtype)
 
         def gains(correction: Any) -> Any:
-            total = rewards + (self.weights @ correction).reshape(rewards.shape)
+            total = (self.weights @ correction).reshape(rewards.shape)
+            total += rewards
             return total if self.stay is None else total + self.stay * correction
 
         def stretch(state: Any) -> Any:
-            correction, old, count, _ = state
-            length = xp.minimum(xp.maximum(count, FIRST_SWEEPS // 2), max_sweeps - count)
+            correction, old, count, _, changed = state
+            length = xp.minimum(xp.maximum(count, FIRST_STRETCH), max_sweeps - count)
             last = gains(repeat(length - 1, lambda _, now: highest(gains(now), temperature), correction))
             correction, new = maximum(last, temperature)
             if temperature is None:
@@ -74,12 +77,17 @@ class LookAhead:
                 )
             else:
                 new = new.astype(np.float64) / new.astype(np.float64).sum(axis=0, keepdims=True)
-            return correction, new, count + length, change_between(old, new) > 1e-3 / correction.size
+            change = change_between(old, new)
+            return (
+                correction,
+                new,
+                count + length,
+                change > xp.maximum(SETTLING * changed, 1e-3 / correction.size),
+                xp.where(count > 0, change, 0),
+            )
 
-        start = xp.zeros(rewards.shape[1], dtype), policy, xp.int32(0), xp.asarray(True)
-        correction, policy, _, _ = while_loop(
-            lambda state: state[3] & (state[2] < max_sweeps), stretch, start
-        )
+        start = xp.zeros(rewards.shape[1], dtype), policy, xp.int32(0), xp.asarray(True), xp.float64(0)
+        correction, policy, *_ = while_loop(lambda state: state[3] & (state[2] < max_sweeps), stretch, start)
         return unit * correction.astype(np.float64), policy
 
 
@@ -115,13 +123,8 @@ class Newton:
         """A guess at the correction, and the policy to evaluate."""
         if self.look_ahead is None:
             return None, policy
-        xp = namespace(advantages)
-        sweeps = xp.minimum(
-            FIRST_SWEEPS << xp.minimum(progress.iterations, 12), self.evaluator.cost_in_sweeps(progress)
-        )
-        return self.look_ahead(
-            advantages, bellman.temperature, policy, progress.unsettled, sweeps.astype(np.int32)
-        )
+        sweeps = np.int32(self.evaluator.cost_in_sweeps(progress))
+        return self.look_ahead(advantages, bellman.temperature, policy, progress.unsettled, sweeps)
 
     def evaluate(
         self, bellman: Bellman, progress: Progress, advantages: Any, guess: Any, policy: Any, chain: Operator
@@ -133,7 +136,7 @@ class Newton:
                 np.float64
             )
             change = xp.where(progress.iterations > 0, change_between(progress.policy, policy), 1)
-            forcing = xp.maximum(xp.minimum(change, ceiling), FORCING[0])
+            forcing = xp.maximum(xp.minimum(change**2.5, ceiling), FORCING[0])
         atol = xp.maximum(forcing * progress.unsettled, progress.allowed.min() / 4)
         task = Task(rhs, None if guess is None else (guess, xp.zeros_like(guess)), 1.0, 0.0, atol)
         result, method, memory = self.evaluator.solve(chain, policy, task, progress)

@@ -90,11 +90,9 @@ def _unsolved(bellman: Bellman, status: Any) -> Outcome:
     )
 
 
-def _host_newton(bellman: Bellman, hierarchy: Hierarchy | None, exact: bool, short: bool) -> Newton:
+def _host_newton(bellman: Bellman, hierarchy: Hierarchy | None, exact: bool) -> Newton:
     evaluator = HostEvaluator(hierarchy, bellman.operator.weights.size, bellman.reward.size)
-    return Newton(
-        evaluator, None if exact else LookAhead.of(bellman, np.float32 if short else np.float64), exact
-    )
+    return Newton(evaluator, None if exact else LookAhead.of(bellman), exact)
 
 
 def solve_on_host(
@@ -112,14 +110,12 @@ def solve_on_host(
         if status != Status.CONVERGED:
             outcome = _unsolved(bellman, status)
         elif aim.leak >= LEAST_LEAK:
-            stepper = stepper or _host_newton(
-                bellman, hierarchy, problem.exact, aim.leak * Horizon.SHORT.value >= 1
-            )
+            stepper = stepper or _host_newton(bellman, hierarchy, problem.exact)
             outcome = solve_discounted(bellman, stepper, None, aim, watching, stride)
         else:
 
             def make_newton(reduced: Bellman) -> Newton:
-                return replaced(_host_newton(reduced, hierarchy, problem.exact, False), exact=True)
+                return replaced(_host_newton(reduced, hierarchy, problem.exact), exact=True)
 
             outcome = solve_total(
                 bellman, make_newton, stepper, replaced(aim, leak=np.float64(0)), watching, stride
@@ -141,7 +137,7 @@ def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | N
         assert recipe is not None
         evaluator, operator = CompiledEvaluator(recipe), bellman.operator
         cheap = recipe.hierarchy is None and operator.size <= (CHEAP_LU if not operator.weights.fuses else 32)
-        look_ahead = None if problem.exact or cheap else LookAhead.of(bellman, recipe.dtype)
+        look_ahead = None if problem.exact or cheap else LookAhead.of(bellman, 1 / recipe.horizon.value)
         stepper, memory = Newton(evaluator, look_ahead, problem.exact), evaluator.first_memory()
     outcome = solve_discounted(bellman, stepper, memory, aim)
     if recipe is not None and recipe.rescued:
@@ -159,4 +155,4 @@ def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | N
 
 def _rescue(bellman: Bellman, aim: Aim) -> Outcome:
     bellman = replaced(bellman, operator=to_host(bellman.operator))
-    return solve_discounted(bellman, _host_newton(bellman, None, False, False), None, aim)
+    return solve_discounted(bellman, _host_newton(bellman, None, False), None, aim)

@@ -1,8 +1,8 @@
-"""Components and distances of a SciPy graph, whose stored entries are its edges. Nothing here imports JAX."""
+"""Components and searches of a SciPy graph, whose stored entries are its edges. Nothing here imports JAX."""
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import breadth_first_order, dijkstra
+from scipy.sparse.csgraph import breadth_first_order
 
 from mgjax._sparse.host import HostMatrix
 
@@ -31,8 +31,3 @@ def search_order(graph: sp.csr_array, sources: np.ndarray) -> tuple[np.ndarray, 
 def reached_from(graph: sp.csr_array, sources: np.ndarray) -> np.ndarray:
     """Which nodes lie at the end of a path from one of the sources, the sources included."""
     return search_order(graph, sources)[1] >= 0
-
-
-def distances(graph: sp.csr_array, sources: np.ndarray) -> np.ndarray:
-    """The fewest edges from any of the sources to each node."""
-    return dijkstra(graph, indices=np.flatnonzero(sources), unweighted=True, min_only=True)

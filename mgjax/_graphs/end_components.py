@@ -7,7 +7,7 @@ actions are [A, S], and `graph` has row `a * S + s` and no self-loops.
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._graphs.components import distances
+from mgjax._graphs.components import search_order
 from mgjax._sparse.csr import row_entries
 from mgjax._sparse.host import HostMatrix
 
@@ -24,11 +24,13 @@ def _discard(graph: HostMatrix, usable: np.ndarray, rows: np.ndarray) -> None:
 
     Following that through at once spares a corridor one search for each of its states.
     """
-    flat, incoming = usable.reshape(-1), graph.T.csr
+    flat, incoming, last = usable.reshape(-1), graph.T.csr, np.empty(usable.shape[1], np.intp)
     while rows.size:
         flat[rows] = False
-        states = np.unique(rows % usable.shape[1])
-        rows = incoming.indices.take(row_entries(incoming, states[~usable[:, states].any(axis=0)])[0])
+        states = rows % usable.shape[1]
+        states = states[~usable.take(states, axis=1).any(axis=0)]
+        last[states] = np.arange(states.size)  # to keep each state once
+        rows = incoming.indices.take(row_entries(incoming, states[last[states] == np.arange(states.size)])[0])
         rows = rows[flat[rows]]
 
 
@@ -52,14 +54,13 @@ def approach(graph: HostMatrix, usable: np.ndarray, targets: np.ndarray) -> tupl
     Of the actions that may come closer it takes the one that ends closest on average, so that it does not
     drift away.
     """
-    size, distance = targets.size, distances(_moves(graph, usable, backwards=True), targets)
-    capped = np.minimum(distance, size)
-    change = capped.take(graph.csr.indices) - np.repeat(np.tile(capped, len(usable)), graph.lengths)
+    size, order = targets.size, search_order(_moves(graph, usable, backwards=True), targets)[0]
+    rank = np.full(size, float(size))  # in a breadth-first search, which stands for the distance
+    rank[order] = np.arange(order.size)
+    change = rank.take(graph.csr.indices) - np.repeat(np.tile(rank, len(usable)), graph.lengths)
     closer = graph.with_values(1.0 * (change < 0)).row_sums() > 0
     score = graph.with_values(graph.values * change).row_sums() + 4 * size * ~closer
-    return np.where(usable, score.reshape(usable.shape), np.inf).argmin(axis=0).astype(np.int32), np.isfinite(
-        distance
-    )
+    return np.where(usable, score.reshape(usable.shape), np.inf).argmin(axis=0).astype(np.int32), rank < size
 
 
 def end_surely(graph: HostMatrix, allowed: np.ndarray, leak: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

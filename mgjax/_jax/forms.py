@@ -22,7 +22,9 @@ def on_device(tree: Any) -> bool:
     """Whether it holds JAX arrays or tracers. A tuple, such as a loop's state, is judged by its first member."""
     while isinstance(tree, tuple):
         tree = tree[0]
-    return not isinstance(tree, _HOST_TYPES) and any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+    return not isinstance(tree, _HOST_TYPES) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)
+    )
 
 
 def namespace(*arrays: Any) -> Any:
@@ -55,7 +57,7 @@ def repeat(count: Any, step: Callable[[Any, T], T], state: T) -> T:
 
 def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> T:
     """`lax.switch`. The index may be a Boolean, and must be the same for all members of a batch."""
-    if on_device(index):
+    if not isinstance(index, int) and on_device(index):
         return lax.switch(index.astype(np.int32), branches, *operands)
     return branches[int(index)](*operands)
 
@@ -119,6 +121,8 @@ def stop_gradient(tree: T) -> T:
 
 def ratio(numerator: Any, denominator: Any) -> Any:
     """The quotient, and 0 where the denominator is 0."""
+    if isinstance(denominator, np.generic):
+        return numerator / denominator if denominator else numerator * denominator
     xp = namespace(numerator, denominator)
     return xp.where(denominator != 0, numerator / xp.where(denominator != 0, denominator, 1), 0)
 

@@ -25,17 +25,20 @@ from mgjax._multigrid.level import Level
 from mgjax._multigrid.placing import unpack_default
 from mgjax._multigrid.refresh import refresh
 from mgjax._multigrid.smoothers import Jacobi
-from mgjax._sparse.csr import row_indices, with_data
+from mgjax._sparse.csr import row_indices, selection, with_data
 from mgjax._sparse.factors import BandFactors, DenseFactors, SparseFactors
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.operators import Operator
+from mgjax._sparse.products import sample_entries
 
 # A coarser level would cost more in Python's overhead than the sparse LU that it saves.
-HOST_PLAN = Plan(coarsest_size=600, least_eliminated=0.2, edge_reduction=2.2, reusable=False)
+HOST_PLAN = Plan(coarsest_size=2500, least_eliminated=0.2, reduction=3.0, reusable=False)
 # Where every state leaks this share of its diagonal, sweeps finish before a hierarchy could be built.
 SHORT_HORIZON = 0.03
 # Once multigrid has stalled, a sparse LU is worth this long a wait.
 MAX_LU_COST = 1e11
+# Past this size a sparse LU seldom beats multigrid, so its cost is not even estimated until multigrid is slow.
+LU_SIZE = 30_000
 
 
 class Structure:
@@ -43,9 +46,13 @@ class Structure:
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.graph, self.size = operator, operator.weights.to_scipy(), operator.size
-        self.krylov_cost = 7e5 + 50 * self.graph.nnz + 100 * self.size
-        self.multigrid_cost = 3e6 + 3 * self.krylov_cost
+        self.krylov_cost = 1.5e6 + 50 * self.graph.nnz + 100 * self.size
+        self.multigrid_cost = 7e6 + 200 * self.graph.nnz + 900 * self.size
         self.dense_cost = 0.03 * self.size**3 + 10 * self.size**2
+
+    @cached_property
+    def sample(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return sample_entries(self.graph, 200)
 
     def _band_cost(self, jumps: np.ndarray) -> tuple[float, int, int]:
         behind, ahead = -int(jumps.min(initial=-1)), int(jumps.max(initial=1))
@@ -54,10 +61,7 @@ class Structure:
     @cached_property
     def band(self) -> tuple[float, int, int]:
         """The cost of a banded LU, and how far back and on a move can go. A sample rules most chains out."""
-        sample = np.linspace(0, self.graph.nnz - 1, min(self.graph.nnz, 101)).astype(np.int32)
-        sampled = self._band_cost(
-            self.graph.indices[sample] + 1 - np.searchsorted(self.graph.indptr, sample, "right")
-        )
+        sampled = self._band_cost(self.sample[1] - self.sample[0])
         return (
             sampled
             if sampled[0] > self.multigrid_cost
@@ -79,7 +83,9 @@ class Structure:
         if (targets > labels.take(self.operator.weights.rows)).any():
             return np.inf, None
         fill = sizes @ np.bincount(targets, minlength=sizes.size)
-        return 250 * self.size + 10 * self.graph.nnz + 3 * fill, np.argsort(labels, kind="stable")
+        return 250 * self.size + 10 * self.graph.nnz + 3 * fill, selection(
+            labels, np.ones(self.size, bool), sizes.size
+        ).tocsc().indices
 
     @cached_property
     def sparse_cost(self) -> float:
@@ -87,6 +93,8 @@ class Structure:
 
         Minimum degree, which is what runs, does better still. States with very many neighbours go last.
         """
+        if self.operator.weights.longest_row <= 1:  # a deterministic chain fills in almost nothing
+            return 400 * self.size
         graph = with_data(self.graph, np.ones(self.graph.nnz, bool))
         graph = sp.csr_array(graph + graph.T)
         hubs = np.diff(graph.indptr) > 30 + 5 * graph.nnz / self.size
@@ -98,13 +106,24 @@ class Structure:
         first = rank.copy()
         np.minimum.at(first, row_indices(graph), rank.take(graph.indices))
         widths = (rank - first).astype(float) + np.count_nonzero(hubs)
-        return 500 * self.size + 30 * self.graph.nnz + 0.25 * np.square(widths).sum()
+        separator = np.sqrt(np.square(widths).mean())
+        return (
+            (400 + 20 * np.count_nonzero(hubs)) * self.size
+            + 150 * self.graph.nnz
+            + 5 * (widths.sum() + separator**3)
+        )
 
     @property
     def relaxes_fast(self) -> bool:
-        """Whether the horizon is short, or the chain may mix fast."""
-        operator = self.operator
-        return bool((operator.leak >= SHORT_HORIZON * operator.diagonal).all()) or spreads_like_a_tree(
+        """Whether the horizon is short, or the chain may mix fast: it spreads out, or gathers in a few states."""
+        operator, (rows, columns, weights) = self.operator, self.sample
+        if (operator.leak >= SHORT_HORIZON * operator.diagonal).all():
+            return True
+        shares, (_, targets, visits) = (
+            weights / operator.diagonal.take(rows),
+            np.unique(columns, return_inverse=True, return_counts=True),
+        )
+        return shares[visits.take(targets) > 8].sum() > SHORT_HORIZON * shares.sum() or spreads_like_a_tree(
             self.graph
         )
 
@@ -134,17 +153,33 @@ def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iter
     if (direct := _by_graph(operator, structure, structure.multigrid_cost)) is not None:
         yield direct
         return
-    finest = _for_cycles(operator)
-    levels = default_levels(finest, HOST_PLAN)
-    yield _iterative(levels, 2)
-    # Where flows collide, the aggregates must follow the true occupancy. Cycles in float32 may be at fault too.
-    occupancy = refresh(levels, finest)[0].occupancy
-    levels = default_levels(operator, HOST_PLAN, occupancy)
-    yield _iterative(levels, 2)
+    if like is None or like.method != Method.SPARSE_LU:
+        yield from _multigrid(operator, structure, like)
     if structure.sparse_cost <= MAX_LU_COST:
         yield Direct(SparseFactors.of(operator), Method.SPARSE_LU)
     else:
-        yield replaced(_iterative(refresh(levels, operator), 10), restart=30)
+        yield replaced(
+            _iterative(refresh(default_levels(operator, HOST_PLAN), operator), 10), restart=30, weighted=True
+        )
+
+
+def _multigrid(operator: Operator, structure: Structure, like: Any) -> Iterator[Solver]:
+    """First on an occupancy from a few sweeps. Where flows collide or wells are deep, it needs the true one."""
+    finest, refreshed = (
+        _for_cycles(operator),
+        like is not None and like.method == Method.MULTIGRID and like.weighted,
+    )
+    levels = default_levels(finest, HOST_PLAN, like.hierarchy.levels[0].occupancy if refreshed else None)
+    if not refreshed:
+        exact = levels[-1].inverse is not None and all(level.eliminates for level in levels[:-1])
+        yield _iterative(levels, 2) if exact else replaced(_iterative(levels, 1), pace=0.02)
+        if structure.size <= LU_SIZE and structure.sparse_cost <= 2 * structure.multigrid_cost:
+            return
+    levels = refresh(levels, finest)
+    yield replaced(_iterative(levels, 2), pace=0.02, weighted=True)
+    if structure.sparse_cost > 5 * structure.multigrid_cost:
+        # The aggregates themselves may be at fault, or cycles in float32.
+        yield replaced(_iterative(default_levels(operator, HOST_PLAN, levels[0].occupancy), 2), weighted=True)
 
 
 def _by_shape(operator: Operator, structure: Structure, budget: float) -> Direct | None:
@@ -171,7 +206,7 @@ def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct
     if cost <= budget:
         return Direct(SparseFactors.of(operator, order), Method.COMPONENTS)
     # On a large chain the estimate itself would cost too much, and fill that small is found by elimination.
-    if structure.size <= 10_000 and structure.sparse_cost <= min(budget, structure.dense_cost):
+    if structure.size <= LU_SIZE and structure.sparse_cost <= min(budget, structure.dense_cost):
         return Direct(SparseFactors.of(operator), Method.SPARSE_LU)
     return _by_shape(operator, structure, budget)
 
@@ -188,7 +223,7 @@ def _iterative(levels: Any, patience: int, cycle: Any = DEFAULT_CYCLE) -> Iterat
 def _krylov(operator: Operator) -> Iterative:
     """Sweeps, and the constant that cancels their mean residual: a hierarchy with one coarse state."""
     size, ones = operator.size, np.ones_like(operator.diagonal)
-    finest = replaced(aggregating(operator, np.zeros(size, np.int32), ones / size, ones), relax=Jacobi(0.9))
+    finest = replaced(aggregating(operator, np.zeros(size, np.int32), ones / size, ones), relax=Jacobi(0.95))
     leak = operator.leak.mean(keepdims=True)  # type: ignore[union-attr]
     coarsest = Level(
         Operator(HostMatrix(sp.csr_array((1, 1), dtype=leak.dtype)), leak, leak),

@@ -105,8 +105,10 @@ def refine(operator: Operator, solver: Solver, task: Task, max_cycles: Any) -> R
         )
         correction = correction if task.support is None else xp.where(task.support, correction, 0)
         new = measure(add_to_pair(now.value, correction))
-        # A small gain is progress too, if it is all that was asked for.
-        gained = (new.size <= 0.1 * milestone) | (new.size <= xp.minimum(2 * now.reduction, 0.7) * milestone)
+        # A small gain is progress too, if it is all that was asked for, or took only a few cycles.
+        gained = (new.size <= solver.pace ** xp.where(spent > 0, spent / solver.restart, 1) * milestone) | (
+            new.size <= xp.minimum(2 * now.reduction, 0.7) * milestone
+        )
         idle = xp.where(gained, 0, idle + (allowed > 0)).astype(np.int32)
         return new, cycles + spent, xp.where(gained, new.size, milestone), idle
 

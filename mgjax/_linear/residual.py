@@ -42,8 +42,14 @@ def _plain(operator: Operator, rhs: Any, value: Any, transposed: bool) -> tuple[
         length = max(length, operator.weights.longest_row)
     own, arriving = operator.diagonal * operator.spread(value), operator.successors(value)
     mixed = (value.min() < 0) & (value.max() > 0)
-    magnitude = when(mixed, lambda _: operator.successors(abs(value)), abs(arriving))
-    return rhs - own + arriving, (ROUNDINGS + length) * UNIT_ROUNDOFF * (abs(rhs) + abs(own) + magnitude)
+    rounding = when(mixed, lambda _: operator.successors(abs(value)), abs(arriving))
+    # On the host these work in place.
+    rounding += abs(rhs)
+    rounding += abs(own)
+    rounding *= (ROUNDINGS + length) * UNIT_ROUNDOFF
+    arriving -= own
+    arriving += rhs
+    return arriving, rounding
 
 
 def _sum_rows(matrix: AnyMatrix, terms: Callable[..., Pair]) -> tuple[Any, Any]:

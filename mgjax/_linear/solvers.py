@@ -19,6 +19,7 @@ from mgjax._multigrid.krylov import minimise_residual
 from mgjax._multigrid.smoothers import FineRelaxation, Jacobi
 from mgjax._sparse.factors import Factors
 from mgjax._sparse.operators import Operator
+from mgjax._sparse.vectors import dot
 
 RESTART = 10
 
@@ -32,7 +33,14 @@ class Solver(Protocol):
 
     @property
     def patience(self) -> int:
-        """It has stalled once this many calls in a row have not cut the residual tenfold."""
+        """It has stalled once this many calls in a row have not brought the residual to `pace` times itself."""
+
+    @property
+    def pace(self) -> float: ...
+
+    @property
+    def restart(self) -> int:
+        """The most cycles in one call. One that takes fewer needs to gain less."""
 
     def compute(self, residual: Any, weight: Any, reduction: Any, max_cycles: Any) -> tuple[Any, Any]:
         """A correction in float64, and the cycles that it took.
@@ -50,6 +58,8 @@ class Direct:
     factors: Factors
     method: Method = static()
     patience: int = static(default=2)
+    pace: float = static(default=0.1)
+    restart: int = static(default=1)
 
     @property
     def transposed(self) -> bool:
@@ -70,7 +80,11 @@ class Iterative:
     operator: Operator | None  # the model's, unless that is the hierarchy's finest level
     patience: int = static()
     method: Method = static(default=Method.MULTIGRID)
+    pace: float = static(default=0.1)
     restart: int = static(default=RESTART)
+    # Whether to minimise the residual under the occupancy. If that is the true one, A is positive definite
+    # in that inner product, and the Krylov method cannot stagnate.
+    weighted: bool = static(default=False)
     transposed: bool = static(default=False)
 
     def compute(self, residual: Any, weight: Any, reduction: Any, max_cycles: Any) -> tuple[Any, Any]:
@@ -99,9 +113,12 @@ class Iterative:
 
 def _restart(matrices: tuple[Iterative, Any], vectors: tuple[Any, Any, Any]) -> tuple[Any, Any]:
     (solver, scale), (start, enough, max_cycles) = matrices, vectors
-    hierarchy = solver.hierarchy
+    hierarchy, emphasis = solver.hierarchy, None
+    if solver.weighted:
+        emphasis = namespace(start).sqrt(hierarchy.levels[0].occupancy)
+        start, scale = emphasis * start, emphasis if scale is None else emphasis * scale
 
-    def search(vector: Any) -> tuple[Any, Any]:
+    def search(vector: Any) -> tuple[Any, Any, Any]:
         vector = vector if scale is None else vector / scale
         if solver.operator is None:
             direction, left = run_cycle(hierarchy.schedule, hierarchy.levels, vector)
@@ -109,9 +126,16 @@ def _restart(matrices: tuple[Iterative, Any], vectors: tuple[Any, Any, Any]) -> 
         else:
             direction = precondition(hierarchy, vector)
             image = solver.operator @ direction
-        return direction, image if scale is None else scale * image
+        # A plain product rounds in proportion to the vector, which may be far larger than its image.
+        finest = hierarchy.levels[0].operator
+        rounding = 0
+        if not finest.weights.fuses:
+            terms = finest.diagonal * direction if scale is None else scale * finest.diagonal * direction
+            rounding = np.finfo(terms.dtype).eps * np.sqrt(dot(terms, terms))
+        return direction, image if scale is None else scale * image, rounding
 
     def done(left: Any) -> Any:
+        left = left if emphasis is None else left / emphasis
         return (abs(left).sum(axis=0) if solver.transposed else abs(left).max(axis=0)) <= enough
 
     return minimise_residual(search, start, done, max_cycles, solver.restart)

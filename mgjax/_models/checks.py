@@ -114,7 +114,7 @@ def check_reward(reward: Any, may_forbid: bool = False) -> None:
     finite = np.isfinite(reward)
     valid = finite | (reward == -np.inf) if may_forbid else finite
     require(valid, lambda i: f"reward must be finite, but is {reward[i]}{at(i)}.")
-    largest, limits = np.max(abs(reward), where=finite, initial=0), np.finfo(float_dtype())
+    largest, limits = np.where(finite, abs(reward), 0).max(), np.finfo(float_dtype())
     if largest > float(limits.max) or 0 < largest < float(limits.tiny):
         raise ValueError(
             f"The largest reward, {largest:g}, is out of the range of {limits.dtype}. "

@@ -70,7 +70,7 @@ class Pairs:
         if is_traced(given):
             return jnp.zeros(shape[0]).at[self.rows].set(given).reshape(self.shape)
         numbers = np.zeros(self.shape)
-        numbers.flat[self.rows] = given
+        numbers.reshape(-1)[self.rows] = given
         return numbers
 
     def spread_reward(self, reward: Any) -> Any:

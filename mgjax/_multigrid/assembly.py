@@ -26,10 +26,10 @@ def default_levels(operator: Operator, plan: Plan, occupancy: np.ndarray | None 
     occupancy = np.ones_like(operator.leak) if occupancy is None else occupancy.astype(operator.leak.dtype)
     chain = Chain(operator.weights.to_scipy(), operator.leak, occupancy)
     vars(chain)["diagonal"] = operator.diagonal
-    return tuple(_level(step, plan.coarsest_size) for step in coarsen(chain, plan))
+    return tuple(_level(step, plan) for step in coarsen(chain, plan))
 
 
-def _level(step: Step, coarsest_size: int) -> Level:
+def _level(step: Step, plan: Plan) -> Level:
     operator = operator_of(step.chain)
     occupancy = step.chain.occupancy if step.occupancy is None else step.occupancy
     occupancy = occupancy / occupancy.mean()
@@ -38,7 +38,7 @@ def _level(step: Step, coarsest_size: int) -> Level:
     if step.aggregates is not None:
         return aggregating(operator, step.aggregates, step.shares, occupancy)
     # With no coarser level the smoother is the solver, and damping would only slow it.
-    inverse = invert(operator) if operator.size <= coarsest_size else None
+    inverse = invert(operator) if plan.solves_directly(step.chain) else None
     return Level(operator, Jacobi(1.0), inverse=inverse, occupancy=occupancy)
 
 

@@ -27,9 +27,9 @@ from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.matrices import Matrix
 from mgjax._sparse.operators import Operator
 
-DEFAULT_CYCLE = Cycle("K", 3, 3)
+DEFAULT_CYCLE = Cycle("K", 2, 4)
 # Each level costs compilation, so a hierarchy for the device has few.
-DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.3, edge_reduction=2.2, reusable=True)
+DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.3, reduction=2.2, reusable=True)
 # Where the thesis's coarsenings stop if `max_levels` does not say.
 CLASSICAL_COARSEST_SIZE = 16
 # The leak to coarsen by when the discount is traced.

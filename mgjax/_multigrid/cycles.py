@@ -105,10 +105,10 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any
             value = value + (
                 switch(turn == before, (finish, from_coarser), residual) if restrictor else smooth(residual)
             )
-            return value, rhs - operator @ value
+            return value, operator.residual(rhs, value)
 
         # One loop, so that the program holds one product for each level.
-        return repeat(before + bool(restrictor) + after, update, (xp.zeros_like(rhs), rhs))
+        return repeat(before + bool(restrictor) + after, update, (xp.zeros(rhs.shape, rhs.dtype), rhs))
 
     def correct(depth: int, residual: Any) -> Any:
         level = levels[depth]
@@ -123,7 +123,7 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any
             step = _galerkin_step(level, direction, image, residual) if scaled else 1
             return total + step * direction, residual - step * image
 
-        return repeat(visits[depth - 1], visit, (xp.zeros_like(residual), residual))[0]
+        return repeat(visits[depth - 1], visit, (xp.zeros(residual.shape, residual.dtype), residual))[0]
 
     return descend(0, rhs)
 

@@ -23,10 +23,11 @@ class _State(NamedTuple):
     images: Leaf  # orthonormal; row k is the image of `mixing[k] @ directions`
     mixing: Leaf
     coefficients: Leaf
+    noise: Leaf  # the norm of what rounding has put between `residual` and the true one
 
 
 def minimise_residual(
-    search: Callable[[Any], tuple[Any, Any]],
+    search: Callable[[Any], tuple[Any, Any, Any]],
     residual: Any,
     done: Callable[[Any], Any],
     max_steps: Any,
@@ -34,8 +35,8 @@ def minimise_residual(
 ) -> tuple[Any, Any]:
     """The combination of up to `size` preconditioned residuals that leaves the least residual.
 
-    `search` gives a preconditioned vector and its image under the matrix. `residual` may be a block
-    [states, batch], and `max_steps` is then [batch].
+    `search` gives a preconditioned vector, its image under the matrix, and the norm of that image's rounding.
+    `residual` may be a block [states, batch], and `max_steps` is then [batch].
     The residual never grows, so a cycle that would diverge alone is safe here, and the preconditioner
     need not be linear. It works in the residual's dtype, but adds the directions up in float64: they
     are large beside their images. Returns the correction and the steps taken.
@@ -44,7 +45,7 @@ def minimise_residual(
     places = xp.arange(size, dtype=np.int32).reshape(size, *[1] * len(batch))
 
     def advance(state: _State) -> _State:
-        direction, image = search(state.source)
+        direction, image, rounding = search(state.source)
         overlap = overlaps(state.images, state.step, image)
         image = add_rows(image, -overlap, state.images, state.step)
         scale = xp.where(state.active, ratio(1, xp.sqrt(dot(image, image))), 0)
@@ -55,10 +56,11 @@ def minimise_residual(
             own + 0 * state.mixing[0], -overlap.astype(np.float64), state.mixing, state.step
         )
         residual, taken = state.residual - length * image, state.taken + state.active.astype(np.int32)
+        noise = state.noise + abs(length) * scale * rounding
         return _State(
             state.step + 1,
             taken,
-            state.active & ~done(residual) & (taken < max_steps),
+            state.active & ~done(residual) & (taken < max_steps) & (square - length**2 >= noise**2),
             residual,
             # After a step that gains little, the residual would give nearly the same direction again, and
             # rounding would swamp the difference. The new image does not (Jiránek & Rozložník, 2010).
@@ -67,6 +69,7 @@ def minimise_residual(
             with_row(state.images, state.step, image),
             with_row(state.mixing, state.step, mixing),
             state.coefficients + length.astype(np.float64) * mixing,
+            noise,
         )
 
     start = _State(
@@ -79,6 +82,7 @@ def minimise_residual(
         xp.empty((size, *residual.shape), residual.dtype),
         xp.zeros((size, size, *batch)),
         xp.zeros((size, *batch)),
+        xp.zeros(batch, residual.dtype),
     )
     end = while_loop(lambda state: state.active.any() & (state.step < size), advance, start, together=True)
     return add_rows(xp.zeros(residual.shape), end.coefficients, end.directions, end.step), end.taken

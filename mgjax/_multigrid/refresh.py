@@ -14,7 +14,7 @@ from mgjax._sparse.operators import Operator
 SWEEPS = 4
 DAMPING = 0.7
 # Refreshing stops once a pass moves under this share of the occupancy.
-SETTLED = 0.15
+SETTLED = 0.06
 MAX_PASSES = 8
 # The least occupancy, relative to the mean.
 FLOOR = 1e-12

@@ -7,6 +7,8 @@ import scipy.sparse as sp
 
 
 def row_indices(matrix: sp.csr_array, dtype: type = np.int32) -> np.ndarray:
+    if matrix.nnz < 20_000:
+        return np.repeat(np.arange(matrix.shape[0], dtype=dtype), matrix.indptr[1:] - matrix.indptr[:-1])
     return matrix.tocoo(copy=False).row.astype(dtype, copy=False)
 
 

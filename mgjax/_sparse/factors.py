@@ -52,7 +52,9 @@ class DenseFactors(Factors):
             return scipy.linalg.lu_solve(
                 (self.factors, self.pivots), vector, int(not self.transposed), check_finite=False
             )
-        solve = partial(jax.lax.linalg.triangular_solve, self.factors, left_side=True, transpose_a=not self.transposed)
+        solve = partial(
+            jax.lax.linalg.triangular_solve, self.factors, left_side=True, transpose_a=not self.transposed
+        )
         lower, upper = partial(solve, lower=True, unit_diagonal=True), partial(solve, lower=False)
         column = vector.astype(self.factors.dtype)[:, None]
         if self.transposed:

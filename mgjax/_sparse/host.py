@@ -8,7 +8,12 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
-from mgjax._sparse.csr import with_data, without_zeros
+from mgjax._sparse.csr import row_indices, with_data, without_zeros
+from mgjax._sparse.products import fastest_product
+
+# A faster form of the product costs about ten products to make, so it is made for a matrix that has had some.
+_MANY_USES = 6
+_SMALL = 20_000
 
 
 class HostMatrix:
@@ -17,7 +22,7 @@ class HostMatrix:
     fuses = False
 
     def __init__(self, array: sp.csr_array | sp.csc_array) -> None:
-        self.array = array
+        self.array, self._product, self._uses = array, array.__matmul__, 0
 
     @cached_property
     def csr(self) -> sp.csr_array:
@@ -60,7 +65,7 @@ class HostMatrix:
 
     @cached_property
     def rows(self) -> np.ndarray:
-        return np.repeat(np.arange(self.shape[0], dtype=np.int32), self.lengths)
+        return row_indices(self.csr)
 
     @cached_property
     def T(self) -> "HostMatrix":
@@ -73,7 +78,10 @@ class HostMatrix:
         return self.rows, self.csr.indices
 
     def __matmul__(self, vector: np.ndarray) -> np.ndarray:
-        return self.array @ vector
+        self._uses += 1
+        if self._uses == _MANY_USES and self.size > _SMALL and self.size > max(self.shape):
+            self._product = fastest_product(self.csr)
+        return self._product(vector)
 
     def _terms(self, term: Callable[..., Any]) -> Any:
         return term(self.values, lambda x: np.repeat(x, self.lengths), lambda x: x.take(self.csr.indices))
@@ -105,8 +113,12 @@ class HostMatrix:
     def without_loops(self) -> "HostMatrix":
         """It also drops stored zeros, so that the positions are the chain's graph."""
         num_rows, size = self.shape
-        owners = np.tile(np.arange(size, dtype=np.int32), num_rows // size)
-        loops = np.flatnonzero(np.repeat(owners, self.lengths) == self.csr.indices)
+        owners = (
+            self.rows
+            if num_rows == size
+            else np.repeat(np.tile(np.arange(size, dtype=np.int32), num_rows // size), self.lengths)
+        )
+        loops = np.flatnonzero(owners == self.csr.indices)
         if not loops.size:
             return HostMatrix(without_zeros(self.csr))
         matrix = self.csr.copy()

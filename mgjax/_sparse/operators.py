@@ -71,6 +71,15 @@ class Operator:
             return self.by_differences(vector)
         return self.diagonal * self.spread(vector) - self.successors(vector)
 
+    def residual(self, rhs: Any, vector: Any) -> Any:
+        """rhs - A·vector, for a chain. On the host it works in place, since this is the innermost loop."""
+        if not isinstance(vector, np.ndarray):
+            return rhs - self @ vector
+        result = self.weights @ vector
+        result -= self.diagonal * vector
+        result += rhs
+        return result
+
     def under(self, policy: Any) -> "Operator":
         """The operator of a policy's chain: actions [S], or probabilities [A, S]."""
         shape = (-1, self.size)

@@ -11,7 +11,7 @@ def test_steps_that_gain_nothing_do_not_stop_it(x64):
     matrix, rhs = jnp.float32(np.roll(np.eye(5), 1, axis=0)), jnp.float32(np.eye(5)[0])
     solve = jax.jit(
         lambda rhs: minimise_residual(
-            lambda x: (x, matrix @ x), rhs, lambda left: abs(left).max() < 1e-6, jnp.int32(9), 8
+            lambda x: (x, matrix @ x, 0), rhs, lambda left: abs(left).max() < 1e-6, jnp.int32(9), 8
         )
     )
     solution, count = solve(rhs)

@@ -32,7 +32,9 @@ def _explore(model: MDP) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[str, 
     rewards = np.asarray(model.reward)[state, action]
     possible = (chances > 0) & np.isfinite(rewards)
     inner = possible & (targets >= 0)
-    graph = HostMatrix(sp.csr_array((chances[inner], (state[inner], targets[inner])), shape=(model.num_states,) * 2))
+    graph = HostMatrix(
+        sp.csr_array((chances[inner], (state[inner], targets[inner])), shape=(model.num_states,) * 2)
+    )
     component, closed = graph.components, closed_components(graph, state[possible & ~inner])
     own, pays = component[state], np.bincount(component[state], possible & (rewards != 0)) > 0
     targets = np.where((closed & ~pays)[own], -1, targets)

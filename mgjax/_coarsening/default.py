@@ -19,7 +19,7 @@ from mgjax._sparse.csr import selection, without_diagonal
 
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.
 FAST_LEAK = 0.09
-TINY = 400
+TINY = 512
 # Stands for a weight that is zero now, so that SciPy keeps its place for other models.
 PLACEHOLDER = 1e-100
 

@@ -181,7 +181,9 @@ def _optimise(
         # Sweeps need a solver only for their derivatives.
         can_solve = stepper is None or (traced and problem.dynamics.table.pattern is not None)
         recipe = Recipe.choose(problem.dynamics, hierarchy, throw) if can_solve else None
-        result = in_float64(solve_compiled, problem, stepper, recipe if stepper is None else None)
+        result = in_float64(
+            solve_compiled, problem, stepper, recipe if stepper is None else None, in_parts=True
+        )
         hierarchy = recipe.hierarchy if recipe else hierarchy
 
     verdict = result.answer

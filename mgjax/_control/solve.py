@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from mgjax._control.aims import Aim
 from mgjax._control.bellman import Bellman, highest
@@ -127,8 +126,6 @@ def solve_on_host(
 
 def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | None) -> Result:
     """With a recipe for policy iteration, or else with the stepper."""
-    # The barrier keeps XLA from working through large constants at compile time.
-    recipe = lax.optimization_barrier(recipe)
     bellman, aim, status = _pose(problem)
     status, memory = jnp.where((status == Status.CONVERGED) & (aim.leak == 0), Status.ENDLESS, status), None
     valid = status == Status.CONVERGED

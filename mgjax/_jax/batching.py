@@ -10,6 +10,7 @@ from jax import lax
 # A large batch is solved this many members at a time, which fill a cache line and keep the rest in cache.
 LANES = 16
 LARGE_BATCH = 2**21
+PART = 2**20
 
 
 @jax.custom_batching.custom_vmap
@@ -25,6 +26,17 @@ def batch_any(flag: jax.Array) -> jax.Array:
 @batch_any.def_vmap
 def _(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
     return batch_any(flag.any(axis=0)), False
+
+
+@jax.custom_batching.custom_vmap
+def in_batch(flag: jax.Array) -> jax.Array:
+    """`flag` under `vmap`, and otherwise True. Code that `batch_any(flag)` guards then masks only in a batch."""
+    return jnp.ones_like(flag)
+
+
+@in_batch.def_vmap
+def _(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
+    return flag, batched[0]
 
 
 def in_blocks(function: Callable[[Any, Any], Any], matrices: Any, vectors: Any) -> Any:
@@ -61,15 +73,28 @@ def vmap_in_parts(function: Callable[..., Any], axes: tuple[int | None, ...]) ->
     def mapped(*arrays: jax.Array) -> Any:
         batched = {k: jnp.moveaxis(arrays[k], axis, 0) for k, axis in enumerate(axes) if axis is not None}
         size, largest = len(next(iter(batched.values()))), max(array.size for array in batched.values())
-        parts = max(1, min(size // LANES, 2 * largest // LARGE_BATCH))
+        # Members that share a large matrix gain from filling a cache line together.
+        shared = any(
+            axis is None and array.size >= largest / size for array, axis in zip(arrays, axes, strict=True)
+        )
+        parts = max(
+            1, min(size // (LANES if shared else 1), 2 * largest // (LARGE_BATCH if shared else PART))
+        )
         while size % parts:
             parts -= 1
         one_part = jax.vmap(lambda own: function(*(own.get(k, array) for k, array in enumerate(arrays))))
         if parts == 1:
             return one_part(batched)
         # Every part draws on the whole batch, so each device of a sharded one has work in each.
-        split = jax.tree.map(lambda array: array.reshape(-1, parts, *array.shape[1:]).swapaxes(0, 1), batched)
-        return jax.tree.map(lambda array: lax.collapse(array.swapaxes(0, 1), 0, 2), lax.map(one_part, split))
+        split = jax.tree.map(lambda array: array.reshape(-1, parts, *array.shape[1:]), batched)
+
+        def solve_part(index: jax.Array) -> Any:
+            return one_part(
+                jax.tree.map(lambda array: lax.dynamic_index_in_dim(array, index, 1, False), split)
+            )
+
+        results = lax.map(solve_part, jnp.arange(parts, dtype=jnp.int32))
+        return jax.tree.map(lambda array: lax.collapse(array.swapaxes(0, 1), 0, 2), results)
 
     return mapped
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mgjax._jax.batching import batch_any
+from mgjax._jax.batching import batch_any, in_batch
 
 T = TypeVar("T")
 _HOST_TYPES = (np.ndarray, np.generic, int, float)
@@ -76,7 +76,10 @@ def when(condition: Any, change: Callable[[T], T], value: T) -> T:
     if not on_device(condition):
         return change(value) if condition else value
     return lax.cond(
-        batch_any(condition), lambda old: select(condition, change(old), old), lambda old: old, value
+        batch_any(condition),
+        lambda old: select(in_batch(condition), change(old), old),
+        lambda old: old,
+        value,
     )
 
 
@@ -136,10 +139,16 @@ def largest(vector: Any) -> Any:
 
 
 def bits_as(array: Any, dtype: Any) -> Any:
-    """The same bits as another dtype. A wider one consumes the last axis, and a narrower one adds it."""
-    if on_device(array):
-        return lax.bitcast_convert_type(array, dtype)
-    array, size = np.asarray(array, order="C"), np.dtype(dtype).itemsize
-    if size < array.itemsize:
-        return array[..., None].view(dtype)
-    return array.view(dtype)[..., 0] if size > array.itemsize else array.view(dtype)
+    """The same bits as another dtype of the same size."""
+    return lax.bitcast_convert_type(array, dtype) if on_device(array) else np.asarray(array).view(dtype)
+
+
+def to_halves(array: Any) -> tuple[Any, Any]:
+    """The bits of a 64-bit array as two arrays of integers, which code in float32 mode leaves alone."""
+    bits = bits_as(array, np.uint64)
+    return (bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32)
+
+
+def from_halves(halves: tuple[Any, Any], dtype: Any) -> Any:
+    high, low = (half.astype(np.uint64) for half in halves)
+    return bits_as(high << np.uint64(32) | low, dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
-from mgjax._jax.forms import bits_as, on_device
+from mgjax._jax.forms import from_halves, on_device, to_halves
 from mgjax._jax.programs import compiled, default_platform, detached, float_dtype, in_float64, on_host, put
 from mgjax._jax.pytree import Stored, assemble, is_stored, is_traced, register
 
@@ -36,7 +36,7 @@ class Placement:
 
 
 class Precise(Stored):
-    """A float64 array as two leaves: `rounded`, and the bits of what rounding took from it.
+    """A float64 array as leaves: `rounded`, and the bits of what rounding took from it.
 
     `jit` would narrow a float64 leaf, but it leaves integers alone. The remainder is None in float64 mode,
     and for a large array that was float32 to begin with.
@@ -66,7 +66,7 @@ class Precise(Stored):
         """With the leaves that every other `Precise` of its dtype has."""
         if self.remainder is not None or getattr(self.rounded, "dtype", None) != np.float32:
             return self
-        return assemble(Precise, rounded=self.rounded, remainder=jnp.zeros((*self.shape, 2), np.uint32))
+        return assemble(Precise, rounded=self.rounded, remainder=(jnp.zeros(self.shape, np.uint32),) * 2)
 
     @cached_property
     def rounded(self) -> Any:
@@ -93,7 +93,9 @@ class Precise(Stored):
         xp: Any = jnp if is_traced(self) else np
         rounded = xp.asarray(self.rounded, np.float64)
         return (
-            rounded if self.remainder is None else rounded + bits_as(xp.asarray(self.remainder), np.float64)
+            rounded
+            if self.remainder is None
+            else rounded + from_halves(tuple(map(xp.asarray, self.remainder)), np.float64)
         )
 
     def working(self) -> jax.Array:
@@ -104,7 +106,7 @@ register(Precise, ("rounded", "remainder"))
 
 
 def _remainder(exact: Any, rounded: Any, xp: Any) -> Any:
-    return bits_as(xp.where(xp.isfinite(rounded), exact - rounded, 0), np.uint32)
+    return to_halves(xp.where(xp.isfinite(rounded), exact - rounded, 0))
 
 
 def exact(tree: Any) -> Any:

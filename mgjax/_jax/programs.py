@@ -16,8 +16,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from mgjax._jax.batching import batch_any, vmap_in_parts
-from mgjax._jax.forms import bits_as, select
+from mgjax._jax.batching import batch_any, in_batch, vmap_in_parts
+from mgjax._jax.forms import from_halves, select, to_halves
 from mgjax._jax.pytree import is_stored, is_traced, present_leaves, pytree, static
 
 # A solver's program holds some hundreds of memory maps, and a process that reaches Linux's limit of
@@ -89,25 +89,27 @@ def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def in_float64(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes."""
+def in_float64(function: Callable[..., Any], *arguments: Any, in_parts: bool = False) -> Any:
+    """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes.
+
+    With `in_parts`, a large batch is taken a part at a time, so that an iteration's arrays stay in the cache.
+    """
     if not is_traced(arguments):
         with jax.enable_x64(True), jax.core.eval_context():
             return compiled(function, *arguments)
     leaves, tree = jax.tree.flatten(arguments)
-    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    # The barrier keeps XLA from working through large constants at compile time.
+    leaves = [
+        jnp.asarray(leaf)
+        if is_traced(leaf) or np.size(leaf) < 1000
+        else lax.optimization_barrier(jnp.asarray(leaf))
+        for leaf in leaves
+    ]
     types = tuple(map(jax.typeof, leaves))
     program = _program(function, tree, types)
     with jax.enable_x64(True):
         structure = jax.tree.structure(program.trace(*types).out_info)
-    return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=program))
-
-
-def in_either_form(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)` as JAX arrays: on the host if the arguments suit it, and otherwise compiled."""
-    if suits_host(arguments):
-        return put(on_host(function, *arguments), arguments)
-    return in_float64(function, *arguments)
+    return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=program, in_parts=in_parts))
 
 
 @pytree
@@ -121,13 +123,13 @@ class Bits:
     @classmethod
     def of(cls, tree: Any) -> "Bits":
         leaves, structure = jax.tree.flatten(tree)
-        narrow = [bits_as(leaf, np.uint32) if leaf.dtype.itemsize == 8 else leaf for leaf in leaves]
+        narrow = [to_halves(leaf) if leaf.dtype.itemsize == 8 else leaf for leaf in leaves]
         return cls(narrow, structure, tuple(leaf.dtype for leaf in leaves))
 
     def restored(self) -> Any:
         pairs = zip(self.leaves, self.dtypes, strict=True)
         return self.tree.unflatten(
-            bits_as(leaf, dtype) if dtype.itemsize == 8 else leaf for leaf, dtype in pairs
+            from_halves(leaf, dtype) if dtype.itemsize == 8 else leaf for leaf, dtype in pairs
         )
 
 
@@ -147,7 +149,7 @@ def redo_on_host(needed: jax.Array, function: Callable[..., Any], arguments: Any
             return Bits.of(shapes.tree.unflatten(map(np.asarray, new, shapes.dtypes)))
 
         new = jax.pure_callback(callback, shapes, needed, Bits.of(arguments), vmap_method="sequential")
-        return select(needed, new.restored(), result)
+        return select(in_batch(needed), new.restored(), result)
 
     return lax.cond(batch_any(needed), call, lambda: result)
 
@@ -161,29 +163,33 @@ def body_of(equation: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _batched(function: Any, axes: tuple[int | None, ...], shapes: Any) -> Any:
-    return jax.jit(vmap_in_parts(function, axes))
+def _batched(function: Any, axes: tuple[int | None, ...], shapes: Any, in_parts: bool) -> Any:
+    return jax.jit((vmap_in_parts if in_parts else jax.vmap)(function, axes))
 
 
 @_primitive.def_impl
-def _run(*leaves: jax.Array, function: Any) -> list[jax.Array]:
+def _run(*leaves: jax.Array, function: Any, **_: Any) -> list[jax.Array]:
     with jax.enable_x64(True):
         return jax.tree.leaves(function(*leaves))
 
 
 @_primitive.def_abstract_eval
-def _types(*types: Any, function: Any) -> list[Any]:
+def _types(*types: Any, function: Any, **_: Any) -> list[Any]:
     with jax.enable_x64(True):
         return function.trace(*types).jaxpr.out_avals
 
 
-def _lower(context: Any, *operands: Any, function: Any) -> Any:
+def _lower(context: Any, *operands: Any, function: Any, **_: Any) -> Any:
     with jax.enable_x64(True):
         return mlir.lower_fun(functools.partial(_run, function=function))(context, *operands)
 
 
-def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any) -> Any:
-    results = _primitive.bind(*leaves, function=_batched(function, tuple(axes), tuple(map(np.shape, leaves))))
+def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any, in_parts: bool) -> Any:
+    results = _primitive.bind(
+        *leaves,
+        function=_batched(function, tuple(axes), tuple(map(np.shape, leaves)), in_parts),
+        in_parts=in_parts,
+    )
     return results, [0] * len(results)
 
 

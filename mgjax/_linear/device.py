@@ -61,7 +61,8 @@ class Recipe:
             check_memory(
                 24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy"
             )
-            return DenseFactors.of(operator, self.dtype)
+            # A tiny LU costs the same in float64, and then needs no second solve.
+            return DenseFactors.of(operator, self.dtype if operator.size > 48 else np.float64)
         levels, model = astype((self.hierarchy.levels, operator), self.dtype)
         # Numbers that were stored in float32 lack the digits for which the cycle needs float64.
         widened = self.hierarchy.levels[0].operator.diagonal.dtype.itemsize < np.dtype(self.dtype).itemsize
@@ -70,7 +71,7 @@ class Recipe:
                 model.weights.values,
                 model.leak,
                 model.diagonal,
-                invert(levels[-1].operator) if widened and levels[-1].inverse else None,
+                invert(levels[-1].operator, is_chain=False) if widened and levels[-1].inverse else None,
             )
         if previous is not None:
             levels = with_numbers(levels, previous)

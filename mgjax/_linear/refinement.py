@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgjax._jax.forms import largest, namespace, ratio, select, while_loop
+from mgjax._jax.forms import largest, namespace, when, while_loop
 from mgjax._jax.pytree import Leaf
 from mgjax._linear.residual import residual
 from mgjax._linear.solvers import Solver
@@ -36,14 +36,17 @@ class Refined(NamedTuple):
     status: Leaf
 
 
-class _Measured(NamedTuple):
+class _State(NamedTuple):
     value: Pair
     defect: Leaf
-    unsettled: Leaf  # the residual of the states that still need work
-    size: Leaf  # its weighted norm
-    reduction: Leaf  # by which that should fall
-    passed: Leaf
-    improvable: Leaf
+    cycles: Leaf
+    status: Leaf  # `_GOING` until it is known
+    goal: Leaf  # the size of a residual that would count as progress
+    milestone: Leaf  # its size when it last did
+    idle: Leaf  # the rounds since
+
+
+_GOING = np.int32(-1)
 
 
 def norm(vector: Any, transposed: bool) -> Any:
@@ -58,66 +61,71 @@ def refine(operator: Operator, solver: Solver, task: Task, max_cycles: Any) -> R
     before the next rough solve. The rounding of large states then no longer swamps the small ones, and
     each round settles several more orders of magnitude.
     """
-    xp, transposed = namespace(task.rhs), solver.transposed
+    xp, transposed, zeros = namespace(task.rhs), solver.transposed, namespace(task.rhs).zeros_like(task.rhs)
     # The rough solver needs only the weight's shape.
     heaviest = xp.max(task.weight)
     shape = task.weight / heaviest if np.ndim(task.weight) else 1.0
-    least_wanted = task.rtol * norm(task.rhs, transposed) / 2
+    # The answer is at least half as large as the right-hand side, however small the iterate still is.
+    least_wanted = task.rtol * norm(task.rhs, transposed) / 2 / heaviest
 
     def weighted(vector: Any) -> Any:
         return norm(shape * vector if np.ndim(shape) else vector, transposed)
 
-    def measure(value: Pair, known: Any = None) -> _Measured:
-        wanted = (task.rtol * norm(value[0], transposed) + task.atol) / heaviest
-        allowed = None if task.relative is None else task.relative * abs(value[0]) + task.absolute
+    def step(state: _State) -> _State:
+        """Measure the residual, and correct the value unless there is a reason to stop."""
+        high = state.value[0]
+        wanted = (task.rtol * norm(high, transposed) + task.atol) / heaviest
+        allowed = None if task.relative is None else task.relative * abs(high) + task.absolute
 
         def too_coarse(rounding: Any) -> Any:
-            coarse = 10 * weighted(rounding) > xp.maximum(wanted, least_wanted / heaviest)
+            coarse = 10 * weighted(rounding) > xp.maximum(wanted, least_wanted)
             return coarse if allowed is None else coarse | ((10 * rounding > allowed) & (allowed > 0)).any()
 
-        left, rounding = known or residual(operator, task.rhs, value, transposed, too_coarse)
+        if xp is np and high is zeros:
+            left, rounding = task.rhs, zeros
+        else:
+            left, rounding = residual(operator, task.rhs, state.value, transposed, too_coarse)
         defect = abs(left) + rounding
         size = weighted(defect)
         passed, improvable = size <= wanted, size > 1.2 * weighted(rounding)
-        reduction = ratio(0.8 * xp.maximum(wanted, least_wanted / heaviest), size)
-        if allowed is None:
-            return _Measured(value, defect, left, size, reduction, passed, improvable)
-        failing = (defect > allowed) & (abs(left) > rounding / 4)
-        unsettled = xp.where(~passed | (2 * defect > allowed) & (abs(left) > rounding / 4), left, 0)
-        size = weighted(unsettled)
-        own_reduction = ratio(0.5 * xp.where(failing, shape * allowed, np.inf).min(), size)
-        reduction = xp.minimum(xp.where(passed, 0.1, reduction), own_reduction)
-        improvable = xp.where(passed, failing.any(), improvable)
-        return _Measured(
-            value, defect, unsettled, size, reduction, passed & (defect <= allowed).all(), improvable
-        )
+        target = 0.8 * xp.maximum(wanted, least_wanted)
+        if allowed is not None:
+            movable = abs(left) > rounding / 4
+            left = xp.where(~passed | (2 * defect > allowed) & movable, left, 0)
+            size, own_target = (
+                weighted(left),
+                0.5 * xp.where((defect > allowed) & movable, shape * allowed, np.inf).min(),
+            )
+            target = xp.minimum(xp.where(passed, 0.1 * size, target), own_target)
+            improvable, passed = (
+                xp.where(passed, own_target < np.inf, improvable),
+                passed & (defect <= allowed).all(),
+            )
 
-    def unfinished(state: Any) -> Any:
-        now, cycles, _, idle = state
-        return ~now.passed & now.improvable & (cycles < max_cycles) & (idle < solver.patience)
-
-    def step(state: Any) -> Any:
-        now, cycles, milestone, idle = state
-        allowed = xp.where(unfinished(state), max_cycles - cycles, 0).astype(np.int32)
-        correction, spent = solver.compute(now.unsettled / now.size, shape, now.reduction, allowed)
-        correction = select(
-            (allowed > 0) & xp.isfinite(correction.sum()), now.size * correction, xp.zeros_like(correction)
+        gained = size <= state.goal
+        milestone, idle = xp.where(gained, size, state.milestone), xp.where(gained, 0, state.idle + 1)
+        status = xp.where(idle < solver.patience, _GOING, Status.STALLED)
+        status = xp.where(
+            improvable, xp.where(state.cycles < max_cycles, status, Status.CAPPED), Status.ROUNDING
         )
-        correction = correction if task.support is None else xp.where(task.support, correction, 0)
-        new = measure(add_to_pair(now.value, correction))
+        status = xp.where(state.status == _GOING, xp.where(passed, Status.CONVERGED, status), state.status)
+
+        def correct(old: Any) -> Any:
+            budget = xp.where(status == _GOING, max_cycles - state.cycles, 0).astype(np.int32)
+            correction, spent = solver.compute(left / size, shape, target / size, budget)
+            usable = (
+                xp.isfinite(correction) if task.support is None else xp.isfinite(correction) & task.support
+            )
+            return add_to_pair(old[0], xp.where(usable, size * correction, 0)), xp.asarray(spent)
+
+        value, spent = when(status == _GOING, correct, (state.value, xp.int32(0)))
         # A small gain is progress too, if it is all that was asked for, or took only a few cycles.
-        gained = (new.size <= solver.pace ** xp.where(spent > 0, spent / solver.restart, 1) * milestone) | (
-            new.size <= xp.minimum(2 * now.reduction, 0.7) * milestone
-        )
-        idle = xp.where(gained, 0, idle + (allowed > 0)).astype(np.int32)
-        return new, cycles + spent, xp.where(gained, new.size, milestone), idle
+        pace = solver.pace ** xp.where(spent > 0, spent / solver.restart, 1).astype(np.float64)
+        goal = milestone * xp.maximum(pace, xp.minimum(2 * target / size, 0.7))
+        return _State(value, defect, state.cycles + spent, status, goal, milestone, idle.astype(np.int32))
 
-    zeros = xp.zeros_like(task.rhs)
-    first = measure((zeros, zeros), (task.rhs, zeros)) if task.start is None else measure(task.start)
-    end, cycles, _, _ = while_loop(
-        unfinished, step, (first, xp.int32(0), first.size, xp.int32(0)), together=True
+    unknown = xp.float64(np.inf)
+    start = _State(
+        task.start or (zeros, zeros), zeros, xp.int32(0), xp.asarray(_GOING), unknown, unknown, xp.int32(0)
     )
-    failure = xp.where(
-        ~end.improvable, Status.ROUNDING, xp.where(cycles < max_cycles, Status.STALLED, Status.CAPPED)
-    )
-    return Refined(end.value, end.defect, cycles, xp.where(end.passed, Status.CONVERGED, failure))
+    return Refined(*while_loop(lambda state: state.status == _GOING, step, start, together=True)[:4])

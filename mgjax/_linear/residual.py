@@ -72,7 +72,8 @@ def _careful(operator: Operator, rhs: Any, value: Pair) -> tuple[Any, Any]:
 
     flow, error = map(operator.by_action, _sum_rows(operator.weights, terms))
     lost = operator.leak * operator.spread(value[0] + value[1])
-    return rhs - lost - flow, UNIT_ROUNDOFF * (ROUNDINGS * (abs(rhs) + abs(lost)) + error)
+    roundings = ROUNDINGS + (0 if operator.weights.fuses else operator.weights.longest_row)
+    return rhs - lost - flow, UNIT_ROUNDOFF * (roundings * (abs(rhs) + abs(lost)) + error)
 
 
 def _careful_transposed(operator: Operator, rhs: Any, value: Pair) -> tuple[Any, Any]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from mgjax._graphs.reachability import closed_states, leading_to
 from mgjax._jax.forms import largest, namespace, select
@@ -194,15 +193,14 @@ class CompiledSystem:
     def solve(
         self, rhs: Precise, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool = True
     ) -> tuple[Answer, Any]:
-        return in_float64(_solve_compiled, self, rhs, guess, tolerance, _Options(transposed, strict))
+        options, iterative = _Options(transposed, strict), self.recipe.hierarchy is not None
+        return in_float64(_solve_compiled, self, rhs, guess, tolerance, options, in_parts=iterative)
 
 
 System = HostSystem | CompiledSystem
 
 
 def _set_up_compiled(dynamics: Dynamics, recipe: Recipe, limit: Any) -> tuple[Any, Bits]:
-    # The barrier keeps XLA from working through large constants at compile time.
-    dynamics, recipe = lax.optimization_barrier((dynamics, recipe))
     dynamics = exact(dynamics)
     closed = closed_states(dynamics.operator()) if dynamics.horizon == Horizon.UNBOUNDED else None
     operator = dynamics.operator(closed)
@@ -215,7 +213,6 @@ def _set_up_compiled(dynamics: Dynamics, recipe: Recipe, limit: Any) -> tuple[An
 def _solve_compiled(
     system: CompiledSystem, rhs: Precise, guess: Any, tolerance: Tolerance, options: _Options
 ) -> Any:
-    system = lax.optimization_barrier(system)
     operator, transposed = exact(system.dynamics).operator(system.closed), options.transposed
     numbers, sensitivity, status = system.prepared.restored()
     solver = system.recipe.solver(operator, numbers)

@@ -44,7 +44,7 @@ def read_transition(
         table, faulty = _traced_table(given, shape), np.zeros(shape, bool)
     else:
         table, faulty = _host_table(given, shape, np.zeros(shape, bool) if is_traced(matters) else matters)
-    limits = checks.sum_tolerance(rounding), rounding if substochastic else np.inf
+    limits = checks.sum_tolerance(rounding), rounding if substochastic else None
     normaliser, ending, sums = precisely(_normalise, table, ending, faulty.T, *limits)
     fields = {"table": table, "normaliser": normaliser, "termination": ending}
     if is_traced(sums):
@@ -125,13 +125,17 @@ def stored_entries(given: Any, num_actions: int, name: str) -> tuple[Any, Any, j
 
 def _row_sums(matrix: AnyMatrix, rounding: Any) -> tuple[Pair, Any]:
     """Each row's sum, to twice the digits of float64 where that matters, and its length."""
+    if not isinstance(matrix, HostMatrix) and not matrix.fuses and rounding is None:
+        # Nothing cancels, and the bound allows for a plain sum of a dense row.
+        total = matrix.sum_rows(lambda p, *_: jnp.where(p >= 0, p, np.inf))
+        return (total, jnp.zeros_like(total)), total
     if not isinstance(matrix, HostMatrix):
         sums = split_row_sums(matrix, lambda p, *_: jnp.where(p >= 0, p, np.inf), _GRID)
         return sums, matrix.sum_rows(lambda p, *_: (p > 0).astype(p.dtype))
     high = matrix.row_sums()
     low, rows = (
         np.zeros_like(high),
-        np.flatnonzero((matrix.lengths > _SHORT_ROW) | (1 - high > rounding) & (high > 0)),
+        np.flatnonzero((matrix.lengths > _SHORT_ROW) | (1 - high > (rounding or 1)) & (high > 0)),
     )
     if rows.size:
         part = matrix if rows.size == high.size else HostMatrix(matrix.csr[rows])
@@ -152,7 +156,9 @@ def _normalise(
     high, low, lengths = (part.reshape(faulty.shape) for part in (high, low, lengths))
     given = 0 if ending is None else xp.where(ending >= 0, ending, np.nan)
     total, missing = high + low + given, (1 - high) - low - given
-    ends = missing > rounding + xp.sqrt(lengths) * xp.minimum(rounding, 2.0**-23)
+    ends = missing > (
+        np.inf if rounding is None else rounding + xp.sqrt(lengths) * xp.minimum(rounding, 2.0**-23)
+    )
     valid = (ends | (abs(missing) <= tolerance)) & ~faulty
     divisor = xp.where(ends | ~valid, 1, total)
     if ending is None:

@@ -29,7 +29,7 @@ from mgjax._sparse.operators import Operator
 
 DEFAULT_CYCLE = Cycle("K", 2, 4)
 # Each level costs compilation, so a hierarchy for the device has few.
-DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.3, reduction=2.2, reusable=True)
+DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.4, reduction=4.0, reusable=True)
 # Where the thesis's coarsenings stop if `max_levels` does not say.
 CLASSICAL_COARSEST_SIZE = 16
 # The leak to coarsen by when the discount is traced.
@@ -116,7 +116,12 @@ def following_hierarchy(
         weights, leak = own.weights.to_scipy(), own.leak
     positions = with_data(typical, np.full(typical.nnz, PLACEHOLDER))
     operator = Operator.from_weights(HostMatrix(weights + positions).without_loops(), leak)
-    levels = on_host(default_levels, operator, dataclasses.replace(DEVICE_PLAN, max_levels=max_levels))
+    # A large model hardly feels a larger dense inverse, and gains more from having fewer levels.
+    coarsest_size = int(
+        np.clip(2 ** (operator.size // 320).bit_length() // 2, DEVICE_PLAN.coarsest_size, 512)
+    )
+    plan = dataclasses.replace(DEVICE_PLAN, max_levels=max_levels, coarsest_size=coarsest_size)
+    levels = on_host(default_levels, operator, plan)
     return Hierarchy(pack_default(levels, smoother, float_dtype()), schedule=cycle, follows=True)
 
 

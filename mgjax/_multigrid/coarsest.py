@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._jax.pytree import Leaf, pytree
+from mgjax._jax.pytree import Leaf, astype, pytree
 from mgjax._limits import check_memory
-from mgjax._sparse.factors import SparseFactors
+from mgjax._sparse.factors import DenseFactors, SparseFactors
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.operators import Operator
 
@@ -27,15 +27,16 @@ class Inverse:
         return Inverse(self.matrix.T)
 
 
-def invert(operator: Operator) -> Any:
+def invert(operator: Operator, is_chain: bool = True) -> Any:
     """What applies A⁻¹ by `@`. The diagonal is summed again in float64, or a small leak would be lost."""
+    wide = Operator.from_weights(*astype((operator.weights, operator.leak), np.float64))
     if isinstance(operator.weights, HostMatrix):
-        return SparseFactors.of(
-            Operator.from_weights(operator.weights.astype(float), operator.leak.astype(float))
-        )
-    weights = operator.weights.to_dense().astype(np.float64)
-    matrix = jnp.diag(operator.leak.astype(np.float64) + weights.sum(axis=1)) - weights
-    return Inverse(jnp.linalg.inv(matrix).astype(operator.diagonal.dtype))
+        return SparseFactors.of(wide)
+    if not is_chain:
+        return Inverse(jnp.linalg.inv(wide.to_dense()).astype(operator.diagonal.dtype))
+    return Inverse(
+        (DenseFactors.of(wide) @ jnp.eye(operator.size, dtype=np.float64)).astype(operator.diagonal.dtype)
+    )
 
 
 def invert_for_device(operator: Operator, dtype: Any) -> Inverse:

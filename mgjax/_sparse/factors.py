@@ -9,14 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.linalg
 from scipy.linalg import lapack
 from scipy.sparse.linalg import splu
 
 from mgjax._jax.forms import on_device
 from mgjax._jax.pytree import Leaf, astype, pytree, replaced, static
 from mgjax._sparse.csr import permuted
-from mgjax._sparse.layouts import sum_into, take
 from mgjax._sparse.operators import Operator
 
 
@@ -37,29 +35,31 @@ class Factors:
 @pytree
 class DenseFactors(Factors):
     factors: Leaf
-    pivots: Leaf
+    pivots: Leaf | None
 
     @classmethod
     def of(cls, operator: Operator, dtype: Any = np.float64) -> "DenseFactors":
-        matrix = astype(operator.to_dense(), dtype).T
-        if on_device(matrix):
-            factors, _, permutation = jax.lax.linalg.lu(matrix)
-            return cls(False, factors, permutation)
-        return cls(False, *lapack.dgetrf(matrix, overwrite_a=True)[:2])
+        if not on_device(operator.diagonal):
+            return cls(False, *lapack.dgetrf(operator.to_dense().T, overwrite_a=True)[:2])
+        # The slightly larger diagonal wins every tie for the pivot, so the rows keep their order.
+        diagonal = operator.diagonal * (1 + (2.0**-48 if dtype == np.float64 else 0))
+        matrix = astype(replaced(operator, diagonal=diagonal), dtype).to_dense()
+        return cls(False, jax.lax.linalg.lu(matrix.T)[0], None)
 
     def __matmul__(self, vector: Any) -> Any:
+        """On the device, `vector` may also be a matrix."""
         if not on_device(vector):
-            return scipy.linalg.lu_solve(
-                (self.factors, self.pivots), vector, int(not self.transposed), check_finite=False
-            )
+            return lapack.dgetrs(self.factors, self.pivots, vector, int(not self.transposed))[0]
         solve = partial(
             jax.lax.linalg.triangular_solve, self.factors, left_side=True, transpose_a=not self.transposed
         )
         lower, upper = partial(solve, lower=True, unit_diagonal=True), partial(solve, lower=False)
-        column = vector.astype(self.factors.dtype)[:, None]
-        if self.transposed:
-            return upper(lower(take(column, self.pivots)))[:, 0].astype(vector.dtype)
-        return sum_into(vector.size, self.pivots, lower(upper(column))[:, 0]).astype(vector.dtype)
+        columns = vector.astype(self.factors.dtype).reshape(len(vector), -1)
+        return (
+            (upper(lower(columns)) if self.transposed else lower(upper(columns)))
+            .reshape(vector.shape)
+            .astype(vector.dtype)
+        )
 
 
 @pytree

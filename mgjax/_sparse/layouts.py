@@ -9,6 +9,7 @@ may be a block of vectors, [size, count], if `values` has a trailing axis of 1.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -49,18 +50,18 @@ def sum_into(size: int, indices: jax.Array, updates: jax.Array) -> jax.Array:
     return add_at(jnp.zeros((size, *updates.shape[1:]), updates.dtype), indices, updates)
 
 
-@jax.custom_jvp
-def sum_slots(terms: jax.Array) -> jax.Array:
-    """`terms.sum(axis=0)` for a short axis, in one kernel with whatever computes the terms.
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def sum_slots(terms: jax.Array, axis: int = 0) -> jax.Array:
+    """`terms.sum(axis)` for a short axis, in one kernel with whatever computes the terms.
 
     On the CPU XLA hands a sum that it recognises to a library, which needs the terms written out first.
     """
-    if len(terms) == 1:
-        return terms[0]
-    return lax.reduce(terms, np.zeros((), terms.dtype), lambda first, second: -(-first - second), (0,))
+    if terms.shape[axis] == 1:
+        return terms.squeeze(axis)
+    return lax.reduce(terms, np.zeros((), terms.dtype), lambda first, second: -(-first - second), (axis,))
 
 
-sum_slots.defjvp(lambda terms, tangents: (sum_slots(*terms), tangents[0].sum(axis=0)))
+sum_slots.defjvp(lambda axis, terms, tangents: (sum_slots(*terms, axis), tangents[0].sum(axis)))
 
 
 @pytree
@@ -91,22 +92,28 @@ class Dense:
         return xp.repeat(self.by_state(rows).ravel(), self.shape[1]), xp.tile(columns, self.shape[0])
 
     def _terms(self, term: Term, values: jax.Array) -> jax.Array:
-        return term(self.blocks(values), lambda x: self.by_state(x)[:, :, None], lambda x: x[None, None, :])
+        if self.shape[0] == self.shape[1]:
+            return term(values.reshape(self.shape), lambda x: x[:, None], lambda x: x[None])
+        return term(self.blocks(values), lambda x: self.by_state(x)[:, :, None], lambda x: x[None, None])
 
     def map(self, term: Term, values: jax.Array) -> jax.Array:
-        return self._terms(term, values).ravel()
+        return self._terms(term, values).reshape(values.shape)
 
     def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
-        return self._terms(term, values).sum(axis=2).T.ravel()
+        terms = self._terms(term, values)
+        # Runs of a few entries are summed as they are made, and only those sums are written out.
+        run = max(length for length in range(1, FUSED_SLOTS + 1) if self.shape[1] % length == 0)
+        return sum_slots(terms.reshape(*terms.shape[:-1], -1, run), terms.ndim).sum(axis=-1).T.ravel()
 
     def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
-        return self._terms(term, values).sum(axis=(0, 1))
+        return self._terms(term, values).reshape(self.shape).sum(axis=0)
 
     def to_scipy(self, values: Any) -> sp.csr_array:
         return sp.csr_array(self.blocks(np.asarray(values, np.float64)).swapaxes(0, 1).reshape(self.shape))
 
     def to_dense(self, values: jax.Array) -> jax.Array:
-        return self.blocks(values).swapaxes(0, 1).reshape(self.shape)
+        """Of a chain."""
+        return values.reshape(self.shape)
 
 
 @pytree

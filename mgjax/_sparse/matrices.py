@@ -9,9 +9,22 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
+from mgjax._jax.forms import materialised
 from mgjax._jax.pytree import Leaf, pytree, replaced, static
-from mgjax._sparse.layouts import Dense, Layout, Term, sum_into
+from mgjax._sparse.layouts import Dense, Layout, Term, sum_into, sum_slots
 from mgjax._sparse.packing import laid_out, pack
+
+
+@jax.custom_jvp
+def _mix_blocks(weights: jax.Array, blocks: jax.Array) -> jax.Array:
+    """Σ_a weights[a, s]·blocks[s, a, t], in one kernel with whatever computes the blocks."""
+    return sum_slots(weights.T[:, :, None] * blocks, 1)
+
+
+_mix_blocks.defjvps(
+    lambda change, _, weights, blocks: jnp.einsum("as,sat->st", change, blocks, precision="highest"),
+    lambda change, _, weights, blocks: (weights.T[:, :, None] * change).sum(axis=1),
+)
 
 
 @pytree
@@ -116,9 +129,11 @@ class Matrix:
         """With no entry that leads from a state to itself."""
         states = jnp.arange(self.shape[1], dtype=np.int32)
         owners = jnp.tile(states, self.shape[0] // self.shape[1])
-        return self.map(
+        moves = self.map(
             lambda value, at_row, at_column: jnp.where(at_row(owners) == at_column(states), 0, value)
         )
+        # Every later product reads these, so XLA should write them out once.
+        return moves.with_values(materialised(moves.values))
 
     def under(self, policy: jax.Array) -> "Matrix":
         """Each state's rows combined by a policy: actions [S], or weights [A, S]."""
@@ -128,7 +143,7 @@ class Matrix:
             if policy.ndim == 1:
                 values = jax.vmap(lambda rows, action: rows[action])(blocks, policy)
             else:
-                values = sum(weights[:, None] * blocks[:, action] for action, weights in enumerate(policy))
+                values = _mix_blocks(policy, blocks)
             return Matrix(self.merging.layout, values.ravel())
         if policy.ndim == 1:
             policy = jax.nn.one_hot(policy, self.shape[0] // self.shape[1], dtype=self.values.dtype, axis=0)

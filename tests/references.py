@@ -1,7 +1,7 @@
 """Independent answers that the tests compare with, and small models to try them on."""
 
 import contextlib
-from fractions import Fraction
+from decimal import Decimal
 
 import jax
 import numpy as np
@@ -18,57 +18,90 @@ def direct_value(transition, reward, discount, transposed=False):
     return splu(matrix).solve(np.asarray(reward, float), "T" if transposed else "N")
 
 
-def stored_rows(model):
-    """The model as stored, in exact arithmetic: each row's leak and its discounted successors."""
-    matrix, size = model.to_scipy(), model.num_states
-    high, low = (
-        np.broadcast_to(np.asarray(part, float), size) for part in (model.discount, model.discount_rounding)
-    )
-    rows = []
-    for row, ending in enumerate(np.asarray(model.termination, float).ravel()):
-        state = row // (matrix.shape[0] // size)
-        discount = Fraction(high[state]) + Fraction(low[state])
-        span = slice(matrix.indptr[row], matrix.indptr[row + 1])
-        pairs = zip(matrix.indices[span].tolist(), matrix.data[span], strict=True)
+def exact_rows(transition, discount):
+    """The model as given, in decimals: each row's leak and its discounted moves to other states.
+
+    A row that misses 1 by no more than float64's rounding is divided by its sum.
+    """
+    matrix, rows = sp.csr_array(transition), []
+    size = matrix.shape[1]
+    for row in range(matrix.shape[0]):
+        state, span = row // (matrix.shape[0] // size), slice(*matrix.indptr[row : row + 2])
+        own = Decimal(float(np.broadcast_to(discount, size)[state]))
+        chances = dict(
+            zip(matrix.indices[span].tolist(), map(Decimal, matrix.data[span].tolist()), strict=True)
+        )
+        total = sum(chances.values(), Decimal(0))
+        divisor, ending = (total, 0) if abs(total - 1) < 1e-15 else (1, 1 - total)
         moves = {
-            target: discount * Fraction(chance) for target, chance in pairs if target != state and discount
+            target: own * chance / divisor
+            for target, chance in chances.items()
+            if target != state and own * chance
         }
-        rows.append((1 - discount + discount * Fraction(ending), moves))
+        rows.append((1 - own + own * ending, moves))
     return rows
 
 
-def exact_value(rows, reward, number=Fraction):
-    """Eliminate state by state with no subtraction in the matrix. None if some value is not finite."""
-    size = len(rows)
-    leak, reward = [number(row[0]) for row in rows], [number(float(entry)) for entry in reward]
-    moves = [{target: number(weight) for target, weight in row[1].items()} for row in rows]
-    incoming = [set() for _ in range(size)]
+def exact_value(rows, reward, transposed=False):
+    """Eliminate state by state, with no subtraction in the matrix. None if some answer is not finite."""
+    size, reward = len(rows), [Decimal(float(entry)) for entry in reward]
+    leak, moves = [row[0] for row in rows], [dict(row[1]) for row in rows]
+    incoming, inward, pivots = [set() for _ in rows], [{} for _ in rows], []
     for state in range(size):
         for target in moves[state]:
             incoming[target].add(state)
-    pays, pivots = [entry != 0 for entry in reward], []
+    pays = [entry != 0 for entry in reward]
     for state in range(size):
         pivot = leak[state] + sum(moves[state].values())
         if pivot == 0:  # the last state of a closed class
             if pays[state]:
                 return None
-            pivot = leak[state] = number(1)
+            pivot = leak[state] = Decimal(1)
         pivots.append(pivot)
         for source in (other for other in incoming[state] if other > state):
-            share = moves[source].pop(state) / pivot
+            inward[state][source] = moves[source].pop(state)
+            share = inward[state][source] / pivot
             leak[source] += share * leak[state]
-            reward[source] += share * reward[state]
-            pays[source] |= pays[state]
             for target, weight in moves[state].items():
                 if target != source:
                     moves[source][target] = moves[source].get(target, 0) + share * weight
                     incoming[target].add(source)
+        for other, weight in (moves if transposed else inward)[state].items():
+            reward[other] += weight * reward[state] / pivot
+            pays[other] |= pays[state]
     value = [0] * size
     for state in reversed(range(size)):
-        value[state] = (
-            reward[state] + sum(w * value[target] for target, w in moves[state].items())
-        ) / pivots[state]
+        later = (inward if transposed else moves)[state].items()
+        value[state] = (reward[state] + sum(weight * value[other] for other, weight in later)) / pivots[state]
     return value
+
+
+def exact_optimum(rows, reward, policy):
+    """The optimal value and its scale, by Howard's iteration in decimals from this policy.
+
+    A discount of 1 is lowered by 1e-60, so that a loop which gains or loses shows as a huge value. The result
+    is None if one gains, and -inf where one must lose.
+    """
+    (size, num_actions), policy = reward.shape, list(policy)
+    rows = [(leak + Decimal("1e-60"), moves) for leak, moves in rows]
+    huge = Decimal(float(abs(reward).max())) * Decimal("1e40")
+    while True:
+        chain = [rows[state * num_actions + action] for state, action in enumerate(policy)]
+        value, old = exact_value(chain, paid := reward[range(size), policy]), list(policy)
+        for state in range(size):
+            gains = [
+                Decimal(float(own))
+                - leak * value[state]
+                - sum(w * (value[state] - value[target]) for target, w in moves.items())
+                for own, (leak, moves) in zip(reward[state], rows[state * num_actions :], strict=False)
+            ]
+            if max(gains) - gains[policy[state]] > Decimal("1e-100") * abs(value[state]):
+                policy[state] = gains.index(max(gains))
+        if policy == old:
+            break
+    if max(value) > huge:
+        return None, None
+    return [-np.inf if entry < -huge else entry for entry in value], exact_value(chain, abs(paid))
 
 
 def optimal_value(transition, reward, discount, temperature=None):

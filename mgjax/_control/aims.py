@@ -21,6 +21,7 @@ from mgjax._sparse.sums import UNIT_ROUNDOFF, Pair
 
 # Value iteration in float64 settles at a residual of about this share of the value.
 RESOLUTION = 16 * UNIT_ROUNDOFF
+PAIR_RESOLUTION = 2.0**-100
 # A constant bound is shared among states up to this many times smaller before the residual must be careful.
 _STATE_MARGIN = 1e3
 
@@ -88,13 +89,8 @@ class Aim:
         # Policies must be right as far down as float64 reaches, whatever the dtype of the answer.
         reach = xp.maximum(2.0**-1022 / self.unit * 2.0**-60, NEGLIGIBLE)
         own = top if tolerance.state_rtol is None else size
-        floor = (
-            xp.maximum(
-                backup.slack / 4,
-                xp.minimum(RESOLUTION * own, in_norm / _STATE_MARGIN * (own / (top + reach))),
-            )
-            + reach
-        )
+        resolved = xp.minimum(RESOLUTION * own, in_norm / _STATE_MARGIN * (own / (top + reach)))
+        floor = xp.maximum(backup.slack / 4, resolved) + PAIR_RESOLUTION * size + reach
 
         def tightened(wanted: Any) -> Any:
             if tolerance.state_rtol is not None:
@@ -117,7 +113,7 @@ def error_problem(bellman: Bellman, aim: Aim, backup: Backup, policy: Any) -> tu
     xp, own = namespace(backup.residual), backup.residual
     if bellman.temperature is None:
         own = chosen(policy, backup.advantages)
-    bonus = abs(own) + backup.slack
+    bonus = abs(own) + backup.slack + PAIR_RESOLUTION * abs(backup.value[0])
     bonus = xp.where(bonus > 0, bonus + NEGLIGIBLE, 0)
     extra = 2 * xp.maximum(-own, 0) + 2 * backup.slack + bonus
     reward = backup.advantages + MARGIN * (backup.rounding + extra[None])

@@ -22,6 +22,16 @@ class Outcome(NamedTuple):
     method: Leaf
 
 
+def unsolved(bellman: Bellman, status: Any) -> Outcome:
+    """Values of 0 with an infinite bound, on the host."""
+    zeros = np.zeros(bellman.operator.size)
+    backup, proof = (
+        bellman.back_up((zeros, zeros), False),
+        Proof((zeros, zeros), np.inf, zeros + np.inf, zeros, 0, status),
+    )
+    return Outcome(proof, backup.policy, backup.advantages, Method.SWEEPS)
+
+
 class _State(NamedTuple):
     outcome: Outcome
     backup: Backup

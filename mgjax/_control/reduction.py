@@ -6,7 +6,6 @@ import scipy.sparse as sp
 from mgjax._control.bellman import Bellman
 from mgjax._graphs.end_components import approach, end_components
 from mgjax._jax.pytree import replaced
-from mgjax._sparse.csr import selection
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.operators import Operator
 
@@ -29,6 +28,26 @@ def stopping(bellman: Bellman, stops: np.ndarray) -> Bellman:
     weights = operator.weights.scale_rows(1.0 - stops.ravel()).without_loops()
     operator = Operator(weights, np.where(stops, 1, operator.leak), np.where(stops, 1, operator.diagonal))
     return replaced(bellman, operator=operator, reward=np.where(stops, 0, bellman.reward))
+
+
+def with_action(bellman: Bellman, targets: np.ndarray | None) -> Bellman:
+    """With one more action, which pays nothing. It moves each state to its target, or with None it ends.
+
+    It is forbidden where the target is the state itself.
+    """
+    operator, size = bellman.operator, bellman.operator.size
+    moves = np.zeros(size, bool) if targets is None else targets != np.arange(size)
+    old = operator.weights.csr
+    indices = old.indices if targets is None else np.append(old.indices, targets[moves].astype(np.int32))
+    starts = np.append(old.indptr, old.nnz + np.cumsum(moves, dtype=np.int32))
+    weights = sp.csr_array(
+        (np.append(old.data, np.ones(moves.sum())), indices, starts), shape=(old.shape[0] + size, size)
+    )
+    operator = Operator(
+        HostMatrix(weights), np.vstack([operator.leak, ~moves]), np.vstack([operator.diagonal, np.ones(size)])
+    )
+    reward = np.vstack([bellman.reward, np.where(moves | (targets is None), 0, -np.inf)])
+    return replaced(bellman, operator=operator, reward=reward)
 
 
 class Reduction:
@@ -55,28 +74,18 @@ class Reduction:
         if original.temperature is not None or counts.max() == 1:
             return
         order, first = np.argsort(labels, kind="stable"), (np.cumsum(counts) - counts).take(labels)
-        ranks = 2 * (np.argsort(order) - first) + np.array([[1], [2]])
-        has_child = ranks < counts.take(labels)
-        self.root, self.children = order.take(first), order.take(np.where(has_child, first + ranks, 0))
+        ranks, states = 2 * (np.argsort(order) - first) + np.array([[1], [2]]), np.arange(size)
+        self.root = order.take(first).astype(np.int32)
+        self.children = np.where(ranks < counts.take(labels), order.take(first + ranks, mode="clip"), states)
 
         # Entries that now share a target stay apart, since adding them up would round them.
-        old, new = (
-            self.bellman.operator.weights.csr,
-            selection(self.children.ravel(), 1.0 * has_child.ravel(), size),
+        old = self.bellman.operator.weights.csr
+        weights = HostMatrix(
+            sp.csr_array((old.data, self.root.take(old.indices), old.indptr), shape=old.shape)
         )
-        parts = (
-            np.append(old.data, new.data),
-            np.append(self.root.take(old.indices), new.indices),
-            np.append(old.indptr, old.nnz + new.indptr[1:]),
-        )
-        weights = sp.csr_array(
-            (parts[0], *(part.astype(np.int32) for part in parts[1:])), shape=(old.shape[0] + 2 * size, size)
-        )
-        operator = Operator.from_weights(
-            HostMatrix(weights).without_loops(), np.vstack([self.bellman.operator.leak, ~has_child])
-        )
-        self.bellman = Bellman(
-            operator, np.vstack([self.bellman.reward, np.where(has_child, 0, -np.inf)]), None
+        operator = Operator.from_weights(weights.without_loops(), self.bellman.operator.leak)
+        self.bellman = with_action(
+            with_action(replaced(self.bellman, operator=operator), self.children[0]), self.children[1]
         )
 
     def of_states(self, vector: np.ndarray) -> np.ndarray:

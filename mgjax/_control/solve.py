@@ -8,11 +8,11 @@ import numpy as np
 
 from mgjax._control.aims import Aim
 from mgjax._control.bellman import Bellman, highest
-from mgjax._control.discounted import Outcome, solve_discounted
+from mgjax._control.discounted import Outcome, solve_discounted, unsolved
 from mgjax._control.driver import Progress, Stepper
 from mgjax._control.evaluators import CompiledEvaluator, HostEvaluator
 from mgjax._control.newton import LookAhead, Newton
-from mgjax._control.total import solve_total
+from mgjax._control.total import Total
 from mgjax._jax.forms import largest, namespace
 from mgjax._jax.precise import Precise, exact
 from mgjax._jax.programs import redo_on_host
@@ -78,17 +78,6 @@ def _result(bellman: Bellman, aim: Aim, outcome: Outcome) -> Result:
     return Result(answer, outcome.policy.T.astype(dtype), log_policy.T.astype(dtype))
 
 
-def _unsolved(bellman: Bellman, status: Any) -> Outcome:
-    zeros = np.zeros(bellman.operator.size)
-    backup = bellman.back_up((zeros, zeros), False)
-    return Outcome(
-        Proof((zeros, zeros), np.inf, zeros + np.inf, zeros, 0, status),
-        backup.policy,
-        backup.advantages,
-        Method.SWEEPS,
-    )
-
-
 def _host_newton(bellman: Bellman, hierarchy: Hierarchy | None, exact: bool) -> Newton:
     evaluator = HostEvaluator(hierarchy, bellman.operator.weights.size, bellman.reward.size)
     return Newton(evaluator, None if exact else LookAhead.of(bellman), exact)
@@ -107,7 +96,7 @@ def solve_on_host(
     watching = watch and (lambda progress: watch(progress, aim.unit))
     try:
         if status != Status.CONVERGED:
-            outcome = _unsolved(bellman, status)
+            outcome = unsolved(bellman, status)
         elif aim.leak >= LEAST_LEAK:
             stepper = stepper or _host_newton(bellman, hierarchy, problem.exact)
             outcome = solve_discounted(bellman, stepper, None, aim, watching, stride)
@@ -116,11 +105,11 @@ def solve_on_host(
             def make_newton(reduced: Bellman) -> Newton:
                 return replaced(_host_newton(reduced, hierarchy, problem.exact), exact=True)
 
-            outcome = solve_total(
-                bellman, make_newton, stepper, replaced(aim, leak=np.float64(0)), watching, stride
+            outcome = Total(make_newton, replaced(aim, leak=np.float64(0)), stepper, watching, stride).solve(
+                bellman
             )
     except tolerated:
-        outcome = _unsolved(bellman, Status.ENDLESS)
+        outcome = unsolved(bellman, Status.ENDLESS)
     return _result(bellman, aim, outcome)
 
 

@@ -113,7 +113,7 @@ class Structure:
             + 5 * (widths.sum() + separator**3)
         )
 
-    @property
+    @cached_property
     def relaxes_fast(self) -> bool:
         """Whether the horizon is short, or the chain may mix fast: it spreads out, or gathers in a few states."""
         operator, (rows, columns, weights) = self.operator, self.sample

@@ -27,7 +27,7 @@ from mgjax._sparse.sums import UNIT_ROUNDOFF
 MAX_DENSE, MAX_ENTRIES = 3000, 300_000_000
 # A round removes states from among this share, which add the fewest entries.
 CHEAPEST = 0.3
-DENSE_SHARE = 0.1
+DENSE_SHARE = 0.25
 
 
 @pytree

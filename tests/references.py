@@ -50,13 +50,14 @@ def exact_value(rows, reward, transposed=False):
     for state in range(size):
         for target in moves[state]:
             incoming[target].add(state)
-    pays = [entry != 0 for entry in reward]
+    pays, closed = [entry != 0 for entry in reward], []
     for state in range(size):
         pivot = leak[state] + sum(moves[state].values())
         if pivot == 0:  # the last state of a closed class
             if pays[state]:
                 return None
             pivot = leak[state] = Decimal(1)
+            closed.append(state)
         pivots.append(pivot)
         for source in (other for other in incoming[state] if other > state):
             inward[state][source] = moves[source].pop(state)
@@ -73,7 +74,7 @@ def exact_value(rows, reward, transposed=False):
     for state in reversed(range(size)):
         later = (inward if transposed else moves)[state].items()
         value[state] = (reward[state] + sum(weight * value[other] for other, weight in later)) / pivots[state]
-    return value
+    return None if transposed and any(value[state] for state in closed) else value
 
 
 def exact_optimum(rows, reward, policy):

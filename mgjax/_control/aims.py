@@ -36,6 +36,7 @@ class Aim:
     leak: Leaf  # the least of any row; 0 if it is too small to prove anything
     careful: Leaf
     bonus: Leaf | None = None
+    enough: Leaf | None = None  # an error bound that would meet the tolerance
     of_errors: Leaf = np.False_
     keeps_policy: bool = static(default=False)  # whether the last policy is returned, and not the greedy one
 
@@ -54,7 +55,7 @@ class Aim:
         def for_errors(_: Any) -> Any:
             # Aiming a little high keeps the residual's own rounding from spoiling the proof.
             pushed = backup.residual + 4 * backup.slack
-            unproved = ~(backup.residual + backup.slack <= self.bonus).all()
+            unproved = ~((backup.residual + backup.slack <= self.bonus) & (size <= self.enough)).all()
             allowed = self.bonus / 2 + backup.slack
             return (
                 backup.advantages + 4 * backup.slack,
@@ -115,9 +116,24 @@ def error_problem(bellman: Bellman, aim: Aim, backup: Backup, policy: Any) -> tu
         own = chosen(policy, backup.advantages)
     bonus = abs(own) + backup.slack + PAIR_RESOLUTION * abs(backup.value[0])
     bonus = xp.where(bonus > 0, bonus + NEGLIGIBLE, 0)
+    size, tolerance = abs(backup.value[0]), aim.tolerance
+    enough = xp.full_like(size, tolerance.before_rounding(tolerance.rtol) * size.max() / 2)
+    if tolerance.state_rtol is not None:
+        scale = xp.maximum(size, tolerance.least_scale(aim.unit))
+        enough = xp.minimum(enough, tolerance.before_rounding(tolerance.state_rtol) * scale / 2)
     extra = 2 * xp.maximum(-own, 0) + 2 * backup.slack + bonus
     reward = backup.advantages + MARGIN * (backup.rounding + extra[None])
-    return replaced(bellman, reward=reward), replaced(aim, bonus=bonus, of_errors=xp.asarray(True))
+    return replaced(bellman, reward=reward), replaced(
+        aim, bonus=bonus, enough=enough, of_errors=xp.asarray(True)
+    )
+
+
+def error_bounds(aim: Aim, backup: Backup) -> Any:
+    """From a backup of the error problem: its value if that is proved large enough, and otherwise infinity."""
+    xp = namespace(backup.residual)
+    # The backup's residual has 4·slack added, as `inspect` aims high.
+    proved = (backup.residual - 3 * backup.slack <= aim.bonus).all()
+    return xp.where(proved, MARGIN * abs(backup.value[0]), np.inf)
 
 
 def proof_of(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mgjax._control.aims import Aim, error_problem, is_proved, proof_of
+from mgjax._control.aims import Aim, error_bounds, error_problem, is_proved, proof_of
 from mgjax._control.bellman import Backup, Bellman
 from mgjax._control.driver import Progress, Stepper, begin, run
 from mgjax._jax.forms import Stage, in_stages, largest, namespace, ratio
@@ -50,7 +50,7 @@ def solve_discounted(
     """The optimum, and then the error problem if a constant bound is too coarse for the small states."""
     xp, limit = namespace(bellman.reward), aim.tolerance.limit
     zeros = xp.zeros(bellman.operator.size)
-    of_optimum = aim if xp is np else replaced(aim, bonus=zeros, of_errors=xp.asarray(False))
+    of_optimum = aim if xp is np else replaced(aim, bonus=zeros, enough=zeros, of_errors=xp.asarray(False))
 
     def work(state: _State, task: tuple[Any, Aim, Any]) -> tuple[Progress, Any]:
         problem, own = replaced(bellman, reward=task[0]), task[1]
@@ -79,13 +79,9 @@ def solve_discounted(
         multiple = 8 * largest(ratio(own.bonus, scale)) / aim.leak
         return problem.reward, own, xp.where(signed & (multiple < 1), multiple * concave_barrier(scale), 0)
 
-    def record_errors(state: _State, _: Any, result: tuple[Progress, Any]) -> _State:
+    def record_errors(state: _State, task: Any, result: tuple[Progress, Any]) -> _State:
         (progress, status), old = result, state.outcome.proof
-        bounds = xp.where(
-            status == Status.CONVERGED,
-            xp.minimum(old.bounds, MARGIN * abs(progress.backup.value[0])),
-            old.bounds,
-        )
+        bounds = xp.minimum(old.bounds, error_bounds(task[1], progress.backup))
         status = xp.where(status == Status.CONVERGED, old.status, status)
         proof = proof_of(bellman, aim, old.value, state.backup.policy, bounds, old.count, status, zeros.size)
         return state._replace(outcome=state.outcome._replace(proof=proof))

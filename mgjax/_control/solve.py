@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mgjax._control.aims import Aim
+from mgjax._control.aims import Aim, is_proved
 from mgjax._control.bellman import Bellman, highest
 from mgjax._control.discounted import Outcome, solve_discounted, unsolved
 from mgjax._control.driver import Progress, Stepper
@@ -128,7 +128,10 @@ def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | N
     outcome = solve_discounted(bellman, stepper, memory, aim)
     if recipe is not None and recipe.rescued:
         outcome = redo_on_host(
-            valid & (outcome.proof.status == Status.STALLED), _rescue, (bellman, aim), outcome
+            valid & (outcome.proof.status != Status.CAPPED) & ~is_proved(outcome.proof, aim),
+            _rescue,
+            (bellman, aim),
+            outcome,
         )
     proof = outcome.proof
     proof = proof._replace(

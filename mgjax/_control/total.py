@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import connected_components
 
-from mgjax._control.aims import Aim, error_problem, is_proved, proof_of
+from mgjax._control.aims import Aim, error_bounds, error_problem, is_proved, proof_of
 from mgjax._control.bellman import Bellman
 from mgjax._control.discounted import Outcome, unsolved
 from mgjax._control.driver import Progress, Stepper, begin, run
@@ -210,7 +210,7 @@ def _bound_errors(bellman: Bellman, stepper: Proper, aim: Aim, optimum: Progress
 
     start = begin(errors, own, (zeros, zeros), policy, optimum.memory if policy is optimum.policy else None)
     try:
-        end, status = run(
+        end, _ = run(
             errors, stepper, own, start, 1000 + zeros.size if policy.ndim == 1 else SOFT_ITERATIONS, watch
         )
     except EndlessError:
@@ -218,4 +218,4 @@ def _bound_errors(bellman: Bellman, stepper: Proper, aim: Aim, optimum: Progress
         if aim.careful and bellman.reward.max() > 0 > np.where(bellman.allowed, bellman.reward, 0).min():
             raise
         return zeros + np.inf
-    return MARGIN * abs(end.backup.value[0]) if status == Status.CONVERGED else zeros + np.inf
+    return error_bounds(own, end.backup)

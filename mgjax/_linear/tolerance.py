@@ -6,7 +6,6 @@ import numpy as np
 from jax import lax
 
 from mgjax._jax.forms import bits_as, largest, namespace, ratio
-from mgjax._jax.precise import rounded_to
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import Leaf, is_traced, pytree, static
 from mgjax._linear.refinement import norm
@@ -100,11 +99,11 @@ def round_answer(
 ) -> Answer:
     """The value in the caller's dtype, with bounds that count that rounding and are themselves rounded up."""
     (high, low), dtype, xp = proof.value, tolerance.dtype, namespace(proof.value)
-    value = rounded_to(high * unit, dtype)
-    remainder = high - value / unit + low
+    value, stored = _rounded(high, unit, dtype)
+    remainder = high - value + low
     # A state that is worth -inf has no error, and sets no scale.
     finite = high != -np.inf
-    size, lost = norm(xp.where(finite, value / unit, 0), transposed), xp.where(finite, abs(remainder), 0)
+    size, lost = norm(xp.where(finite, value, 0), transposed), xp.where(finite, abs(remainder), 0)
     bounds = MARGIN * (proof.bounds + lost)
     bound = xp.minimum(MARGIN * (proof.bound + norm(lost, transposed)), norm(bounds, transposed))
     bound = xp.where(bound >= 0, bound, np.inf)
@@ -113,12 +112,8 @@ def round_answer(
     in_norm = xp.where(bound > 0, MARGIN * bound / (tolerance.rtol.astype(np.float64) * size), 0)
     in_states = 0 * in_norm
     if tolerance.state_rtol is not None:
-        least = tolerance.least_scale(unit)
-        # A value under the least normal number becomes 0, and its rounding is not held against it.
-        own = xp.where(value == 0, proof.bounds, bounds)
-        in_states = largest(MARGIN * own / xp.maximum(proof.scale, least)) / tolerance.state_rtol.astype(
-            np.float64
-        )
+        least = xp.maximum(proof.scale, tolerance.least_scale(unit))
+        in_states = largest(MARGIN * bounds / least) / tolerance.state_rtol.astype(np.float64)
     converged = (in_norm <= 1) & (in_states <= 1)
     in_range = (norm(xp.where(finite, high, 0), False) * unit <= float(np.finfo(dtype).max)) & (
         (size > 0) | (bound == 0)
@@ -127,10 +122,10 @@ def round_answer(
         proof.status != Status.CONVERGED, proof.status, xp.where(in_range, Status.PRECISION, Status.RANGE)
     )
     return Answer(
-        value.astype(dtype),
+        stored,
         xp.where(finite, remainder * unit, 0).astype(dtype),
-        _rounded_up(bound, unit, dtype),
-        _rounded_up(bounds, unit, dtype),
+        _rounded(bound, unit, dtype, up=True)[1],
+        _rounded(bounds, unit, dtype, up=True)[1],
         converged,
         xp.asarray(proof.count, np.int32),
         xp.asarray(method, np.int32),
@@ -139,15 +134,22 @@ def round_answer(
     )
 
 
-def _rounded_up(bound: Any, unit: Any, dtype: np.dtype) -> Any:
-    """No less than bound·unit. XLA flushes subnormal results to zero, so those are built from their bits."""
-    xp, limits = namespace(bound), np.finfo(dtype)
-    product = bound * unit
-    normal = (product * (1 + 2 * float(limits.eps))).astype(dtype)
-    if xp is np and (product >= limits.tiny).all():
-        return normal
-    spacings = ratio(bound, float(limits.tiny) / unit) * 2.0**limits.nmant
-    bits = xp.where(bound > 0, xp.floor(xp.minimum(spacings, 2.0**limits.nmant)) + 1, 0).astype(
-        f"int{limits.bits}"
-    )
-    return bits_as(xp.where(product >= float(limits.tiny), bits_as(normal, bits.dtype), bits), dtype)
+def _rounded(number: Any, unit: Any, dtype: np.dtype, up: bool = False) -> tuple[Any, Any]:
+    """number·unit rounded to a dtype: in the solve's units, and in that dtype. `up` is for positive numbers."""
+    xp, limits = namespace(number), np.finfo(dtype)
+    number = number * (1 + 2 * float(limits.eps)) if up else number
+    if xp is np:
+        stored = (number * unit).astype(dtype)
+        if up and (short := stored / unit < number).any():
+            stored = np.where(short, np.nextafter(stored, dtype.type(np.inf)), stored)
+        return stored / unit, stored
+    # XLA flushes subnormal results to zero, so those are built from their bits.
+    least, integers = float(limits.tiny) / unit, np.dtype(f"int{limits.bits}")
+    steps = (xp.ceil if up else xp.rint)(xp.minimum(ratio(abs(number), least), 1) * 2.0**limits.nmant)
+    bits = xp.maximum(steps, 1.0 * up * (number > 0)).astype(integers) | xp.where(
+        number < 0, np.iinfo(integers).min, 0
+    ).astype(integers)
+    normal = lax.reduce_precision(number * unit, limits.nexp, limits.nmant)
+    small = abs(number) < least
+    stored = bits_as(xp.where(small, bits, bits_as(normal.astype(dtype), integers)), dtype)
+    return xp.where(small, xp.sign(number) * steps * 2.0**-limits.nmant * least, normal / unit), stored

@@ -62,11 +62,13 @@ def check(solution, truth, scale, norm=max, must_converge=True):
     limits, finite = np.finfo(solution.value.dtype), [entry != -np.inf for entry in truth]
     value, bounds = (np.asarray(part, float) for part in (solution.value, solution.state_bounds))
     truth, scale = ([Fraction(entry) for entry in np.array(part, object)[finite]] for part in (truth, scale))
+    if not truth:
+        return
     size = norm(map(abs, truth))
     # Nothing can be proved relative to an answer that the dtype cannot hold, or in which the rewards cancel.
     provable = (
         size == norm(scale) == 0
-        or max(Fraction(1e3 * float(limits.tiny)), norm(scale) / 10**6) < size < float(limits.max) / 2
+        or max(Fraction(float(limits.tiny)), norm(scale) / 10**6) < size < float(limits.max) / 2
     )
     assert solution.converged or not (must_converge and provable)
     if not np.isfinite(solution.error_bound):
@@ -78,11 +80,7 @@ def check(solution, truth, scale, norm=max, must_converge=True):
     assert norm(errors) <= Fraction(float(solution.error_bound)) + slack * size
     for error, bound, own in zip(errors, map(Fraction, bounds[finite]), scale, strict=True):
         assert error <= bound + slack * own
-        assert (
-            not solution.converged
-            or bound <= own / 1000
-            or (own < float(limits.tiny) and bound <= 2 * float(limits.tiny))
-        )
+        assert not solution.converged or bound <= max(own, Fraction(float(limits.tiny))) / 999
     assert not solution.converged or float(solution.error_bound) <= 1e-6 * float(norm(abs(value[finite])))
 
 

@@ -1,6 +1,8 @@
 import jax
 import pytest
 
+from mgjax._jax.pytree import replaced
+
 
 @pytest.fixture
 def x64():
@@ -12,6 +14,18 @@ def x64():
 def mode(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture(params=["host", "compiled"])
+def form(request):
+    """Makes a solver run in each form: as a plain call, and under `jit` with the model's graph concrete."""
+
+    def compiled(solve):
+        return lambda model, *others, **options: jax.jit(
+            lambda rewards: solve(replaced(model, rewards=rewards), *others, **options)
+        )(model.rewards)
+
+    return compiled if request.param == "compiled" else lambda solve: solve
 
 
 @pytest.fixture(autouse=True)

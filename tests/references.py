@@ -77,18 +77,19 @@ def exact_value(rows, reward, transposed=False):
     return None if transposed and any(value[state] for state in closed) else value
 
 
-def exact_optimum(rows, reward, policy):
-    """The optimal value and its scale, by Howard's iteration in decimals from this policy.
+def exact_optimum(rows, reward, policy, limit=1e50):
+    """The optimal value and the actions that attain it, by Howard's iteration in decimals from this policy.
 
-    A discount of 1 is lowered by 1e-60, so that a loop which gains or loses shows as a huge value. The result
+    A discount of 1 is lowered by 1e-90, so that a loop which gains or loses shows as a huge value. The result
     is None if one gains, and -inf where one must lose.
     """
     (size, num_actions), policy = reward.shape, list(policy)
-    rows = [(leak + Decimal("1e-60"), moves) for leak, moves in rows]
-    huge = Decimal(float(abs(reward).max())) * Decimal("1e40")
+    rows = [(leak + Decimal("1e-90"), moves) for leak, moves in rows]
+    huge = Decimal(float(abs(reward[reward > -np.inf]).max()) or 1) * Decimal(limit)
     while True:
+        tied = np.zeros(reward.shape, bool)
         chain = [rows[state * num_actions + action] for state, action in enumerate(policy)]
-        value, old = exact_value(chain, paid := reward[range(size), policy]), list(policy)
+        value, old = exact_value(chain, reward[range(size), policy]), list(policy)
         for state in range(size):
             gains = [
                 Decimal(float(own))
@@ -96,19 +97,23 @@ def exact_optimum(rows, reward, policy):
                 - sum(w * (value[state] - value[target]) for target, w in moves.items())
                 for own, (leak, moves) in zip(reward[state], rows[state * num_actions :], strict=False)
             ]
-            if max(gains) - gains[policy[state]] > Decimal("1e-100") * abs(value[state]):
+            margin = Decimal("1e-13") * (
+                abs(value[state]) + Decimal(float(abs(reward[state][reward[state] > -np.inf]).max()))
+            )
+            tied[state] = [gain >= max(gains) - margin for gain in gains]
+            if max(gains) - gains[policy[state]] > Decimal("1e-140") * abs(value[state]):
                 policy[state] = gains.index(max(gains))
         if policy == old:
             break
     if max(value) > huge:
         return None, None
-    return [-np.inf if entry < -huge else entry for entry in value], exact_value(chain, abs(paid))
+    return [-np.inf if entry < -huge else entry for entry in value], tied
 
 
-def optimal_value(transition, reward, discount, temperature=None):
-    """Howard's policy iteration, or its soft form, on [S * A, S] with direct solves."""
+def optimal_value(transition, reward, discount, temperature=None, start=0):
+    """Howard's policy iteration, or its soft form, on [S * A, S] with direct solves, from values of this slope."""
     transition, (num_states, num_actions) = sp.csr_array(transition), reward.shape
-    value, discount = np.zeros(num_states), np.broadcast_to(discount, num_states)
+    value, discount = start * np.arange(num_states, dtype=float), np.broadcast_to(discount, num_states)
     for _ in range(200):
         quality = reward + discount[:, None] * (transition @ value).reshape(reward.shape)
         if temperature is None:

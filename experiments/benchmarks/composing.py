@@ -65,7 +65,7 @@ def _amjax(
 def solve_only(names: list[str], size: int) -> Iterator[Row]:
     for name in names:
         with jax.enable_x64(True):
-            arrays = models.arrays(models.CHAINS[name], size)
+            arrays = models.CHAINS[name](size)
             mrp = mg.MRP(*arrays)
             hierarchy, solve = mg.build_hierarchy(mrp), jax.jit(mg.evaluate)
             seconds, compiling, solution = warm(lambda: solve(mrp, hierarchy))  # noqa: B023
@@ -119,7 +119,7 @@ def _lineax_gradient(
 def _gradient(name: str, size: int, max_steps: int) -> Row:
     import lineax
 
-    transition, reward, discount = models.arrays(models.DECISION_PROCESSES[name], size)
+    transition, reward, discount = models.DECISION_PROCESSES[name](size)
     mdp, stacked = (
         mg.MDP(transition, reward, discount, substochastic=True),
         BCOO.from_scipy_sparse(transition),

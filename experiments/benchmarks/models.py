@@ -7,32 +7,26 @@ import numpy as np
 import scipy.sparse as sp
 
 import mgjax as mg
+from experiments.benchmarks import hard_models as hard
+from experiments.benchmarks.hard_models import Arrays
 from mgjax import problems
+
+Family = Callable[[int], Arrays]
 
 
 def side(size: int, dimensions: int = 2) -> int:
     return round(size ** (1 / dimensions))
 
 
-CHAINS: dict[str, Callable[[int], mg.MRP]] = {
-    "walk": problems.random_walk,
-    "grid2": lambda size: problems.grid_walk(side(size)),
-    "grid3": lambda size: problems.grid_walk(side(size, 3), dimensions=3),
-    "maze": lambda size: problems.maze_walk(side(size)),
-    "swirl": lambda size: problems.swirl(side(size)),
-    "greedy": lambda size: problems.epsilon_greedy_walk(side(size)),
-    "tandem": lambda size: problems.tandem_queues(side(size, 3)),
-    "garnet": problems.garnet,
-    "clusters": problems.clusters,
-    "ring": problems.shuffled_ring,
-}
+def _ready(make: Callable[[int], mg.MRP | mg.MDP]) -> Family:
+    """One of mgjax's own models in float64, as the peers and mgjax are both given it."""
 
-DECISION_PROCESSES: dict[str, Callable[[int], mg.MDP]] = {
-    "car": lambda size: problems.mountain_car(side(size)),
-    "slippery_maze": lambda size: problems.slippery_maze(side(size)),
-    "two_queues": lambda size: problems.two_queues(side(size)),
-    "random_mdp": problems.random_mdp,
-}
+    def arrays(size: int) -> Arrays:
+        with jax.enable_x64(True):
+            model = make(size)
+            return model.to_scipy(), np.asarray(model.reward), float(model.discount)
+
+    return arrays
 
 
 def _from_weights(weights: sp.sparray, discount: float = 0.9999) -> mg.MRP:
@@ -100,10 +94,24 @@ def coasting_car(size: int) -> mg.MRP:
     )
 
 
-OTHER_CHAINS: dict[str, Callable[[int], mg.MRP]] = {
-    "short horizon": lambda size: problems.grid_walk(side(size), 0.95),
+CHAINS: dict[str, Family] = {
+    "walk": _ready(problems.random_walk),
+    "grid2": _ready(lambda size: problems.grid_walk(side(size))),
+    "grid3": _ready(lambda size: problems.grid_walk(side(size, 3), dimensions=3)),
+    "maze": _ready(lambda size: problems.maze_walk(side(size))),
+    "swirl": _ready(lambda size: problems.swirl(side(size))),
+    "greedy": _ready(lambda size: problems.epsilon_greedy_walk(side(size))),
+    "tandem": _ready(lambda size: problems.tandem_queues(side(size, 3))),
+    "garnet": _ready(problems.garnet),
+    "clusters": _ready(problems.clusters),
+    "ring": _ready(problems.shuffled_ring),
+}
+
+# Chains whose structure tests the coarsening.
+OTHER_CHAINS: dict[str, Family] = {
+    "short horizon": _ready(lambda size: problems.grid_walk(side(size), 0.95)),
     **{
-        make.__name__.replace("_", " "): make
+        make.__name__.replace("_", " "): _ready(make)
         for make in (
             shuffled_swirl,
             restart,
@@ -117,9 +125,37 @@ OTHER_CHAINS: dict[str, Callable[[int], mg.MRP]] = {
     },
 }
 
+# A decision process's chain is that of its uniform policy.
+HARD_CHAINS: dict[str, Family] = {
+    "layered": lambda size: hard.uniform(hard.layered(size // 40, num_actions=1)),
+    "ruin": lambda size: hard.ruin(size, 0.5 - 12.5 / size),
+    "overflow": lambda size: hard.overflow(side(size)),
+    "web": hard.web,
+    "wells": lambda size: hard.wells(side(size)),
+    "pendulum": lambda size: hard.uniform(hard.pendulum(side(size))),
+    "inventory": lambda size: hard.uniform(hard.inventory(size, 3, 20, 8)),
+    "savings": lambda size: hard.uniform(hard.savings(size // 11, 11, 3)),
+    "engine": lambda size: hard.uniform(hard.engine_replacement(size)),
+    "lake": lambda size: hard.uniform(hard.lake(side(size), 0.05, discount=0.999)),
+    "labyrinth": lambda size: hard.uniform(hard.labyrinth(side(size), discount=0.9999)),
+    "river": lambda size: hard.uniform(hard.river_swim(size)),
+}
 
-def arrays(make: Callable[[int], mg.MRP | mg.MDP], size: int) -> tuple[sp.csr_array, np.ndarray, float]:
-    """The model in float64, as the peers and mgjax are both given it."""
-    with jax.enable_x64(True):
-        model = make(size)
-        return model.to_scipy(), np.asarray(model.reward), float(model.discount)
+DECISION_PROCESSES: dict[str, Family] = {
+    "car": _ready(lambda size: problems.mountain_car(side(size))),
+    "slippery_maze": _ready(lambda size: problems.slippery_maze(side(size))),
+    "two_queues": _ready(lambda size: problems.two_queues(side(size))),
+    "random_mdp": _ready(problems.random_mdp),
+}
+
+# The peers need a discount under 1.
+HARD_DECISION_PROCESSES: dict[str, Family] = {
+    "layered": lambda size: hard.layered(size // 40, discount=0.9999),
+    "pendulum": lambda size: hard.pendulum(side(size)),
+    "inventory": lambda size: hard.inventory(size, 6, 30, 12),
+    "savings": lambda size: hard.savings(size // 15),
+    "engine": hard.engine_replacement,
+    "lake": lambda size: hard.lake(side(size), 0.1, discount=0.999),
+    "labyrinth": lambda size: hard.labyrinth(side(size), 0.1, 0.999, gaps=0.2),
+    "river": hard.river_swim,
+}

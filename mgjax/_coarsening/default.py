@@ -53,10 +53,13 @@ class Step:
 
 def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
     """The levels, finest first."""
+    exact, small = True, chain.size / 10
     for _ in range(plan.max_levels - 1):
         if plan.solves_directly(chain) or not chain.weights.nnz:
             break
-        if (fine := eliminable(chain, plan.least_eliminated)) is not None:
+        # Whether a small level can be eliminated is a matter of chance, and each outcome is another program.
+        steady = plan.reusable and not exact and chain.size < small
+        if not steady and (fine := eliminable(chain, plan.least_eliminated)) is not None:
             yield Step(chain, fine=fine)
             chain = eliminate(chain, fine)
         elif not plan.reusable and np.all(chain.leak >= FAST_LEAK * chain.diagonal):
@@ -71,7 +74,7 @@ def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
                 break
             shares = occupancy / total.take(aggregates)
             yield Step(chain, aggregates=aggregates, shares=shares, occupancy=occupancy)
-            chain = aggregate(chain, aggregates, shares, total)
+            chain, exact = aggregate(chain, aggregates, shares, total), False
         if plan.reusable:
             np.maximum(chain.weights.data, PLACEHOLDER, out=chain.weights.data)
     yield Step(chain)

@@ -80,7 +80,7 @@ def _greedy(dynamics: Dynamics, reward: Any, value: Any, temperature: Any) -> An
     xp, operator = namespace(value), dynamics.operator()
     # Where every action is doomed, any that is allowed will do.
     gains = _gains(operator, reward, value)
-    gains = xp.where((gains == -np.inf).all(axis=0)[None] & (reward.T > -np.inf), 0, gains)
+    gains = xp.where((gains == -np.inf).all(axis=0)[None] & (-np.inf < reward.T), 0, gains)
     policy = maximum(gains, temperature)[1]
     if temperature is not None:
         return xp.where(temperature > 0, policy.T, np.nan)

@@ -137,28 +137,27 @@ def error_bounds(aim: Aim, backup: Backup) -> Any:
 
 
 def proof_of(
-    bellman: Bellman,
-    aim: Aim,
-    value: Pair,
-    policy: Any,
-    bounds: Any,
-    count: Any,
-    status: Any,
-    max_sweeps: Any,
+    bellman: Bellman, aim: Aim, backup: Backup, policy: Any, bounds: Any, count: Any, status: Any
 ) -> Proof:
-    """The result with these bounds. The scale is that of the policy's own chain."""
+    """The value of a backup, with these bounds. Its scale is that of the policy's chain, or of one that ties."""
     xp, tolerance, paid = namespace(bounds), aim.tolerance, bellman.paid_under(policy, bellman.reward)
-    scale = xp.maximum(abs(value[0]) - bounds, abs(paid) / MARGIN)
+    scale = xp.maximum(abs(backup.value[0]) - bounds, abs(paid) / MARGIN)
+
+    def raised(scale: Any) -> Any:
+        if bellman.temperature is not None:
+            return raise_scale(bellman.operator.under(policy), abs(paid), scale, enough, scale.size)
+        tied = backup.advantages + 2 * backup.rounding >= chosen(policy, backup.advantages)[None]
+        return raise_scale(
+            bellman.operator, xp.where(tied, abs(bellman.reward), -np.inf), scale, enough, scale.size
+        )
+
     if tolerance.state_rtol is not None:
         enough = bounds / tolerance.before_rounding(tolerance.state_rtol)
         enough = xp.where(enough > tolerance.least_scale(aim.unit), enough, 0)
-        cancels = (paid.min() < 0) & (paid.max() > 0) & xp.isfinite(enough.sum()) & (scale < enough).any()
-        scale = when(
-            cancels,
-            lambda low: raise_scale(bellman.operator.under(policy), paid, low, enough, max_sweeps),
-            scale,
-        )
-    return Proof(value, largest(bounds), bounds, scale, count, status)
+        gains = (bellman.reward.max() > 0) | (bellman.temperature is not None)
+        cancels = gains & (bellman.allowed & (bellman.reward < 0)).any()
+        scale = when(cancels & xp.isfinite(enough.sum()) & (scale < enough).any(), raised, scale)
+    return Proof(backup.value, largest(bounds), bounds, scale, count, status)
 
 
 def is_proved(proof: Proof, aim: Aim) -> Any:

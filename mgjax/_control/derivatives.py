@@ -28,7 +28,7 @@ def _advantages(
 ) -> jax.Array:
     """[A, S]. An action that the optimum rules out, because it risks a dead end, has -inf."""
     gains = reward.T - operator.by_differences(jnp.where(value[0] == -np.inf, 0, value[0]), value[1])
-    return gains if log_policy is None else jnp.where(log_policy.T == -np.inf, -np.inf, gains)
+    return gains if log_policy is None else jnp.where(-np.inf == log_policy.T, -np.inf, gains)
 
 
 def _bellman_equation(parameters: Any, value: Pair, closed: Any) -> tuple[jax.Array, Operator]:

@@ -10,7 +10,7 @@ from mgjax._control.bellman import Backup, Bellman
 from mgjax._control.driver import Progress, Stepper, begin, run
 from mgjax._jax.forms import Stage, in_stages, largest, namespace, ratio
 from mgjax._jax.pytree import Leaf, replaced
-from mgjax._linear.bounds import SCALE_SWEEPS, concave_barrier
+from mgjax._linear.bounds import concave_barrier
 from mgjax._linear.status import Method, Status
 from mgjax._linear.tolerance import MARGIN, Proof
 
@@ -61,9 +61,7 @@ def solve_discounted(
         (progress, status), backup = result, result[0].backup
         bounds = zeros + MARGIN * largest(abs(backup.residual) + backup.slack) / aim.leak
         status = xp.where(status == Status.CONVERGED, Status.ROUNDING, status)
-        proof = proof_of(
-            bellman, aim, backup.value, backup.policy, bounds, progress.iterations, status, SCALE_SWEEPS
-        )
+        proof = proof_of(bellman, aim, backup, backup.policy, bounds, progress.iterations, status)
         return _State(
             Outcome(proof, backup.policy, backup.advantages, progress.method),
             backup,
@@ -83,7 +81,7 @@ def solve_discounted(
         (progress, status), old = result, state.outcome.proof
         bounds = xp.minimum(old.bounds, error_bounds(task[1], progress.backup))
         status = xp.where(status == Status.CONVERGED, old.status, status)
-        proof = proof_of(bellman, aim, old.value, state.backup.policy, bounds, old.count, status, zeros.size)
+        proof = proof_of(bellman, aim, state.backup, state.backup.policy, bounds, old.count, status)
         return state._replace(outcome=state.outcome._replace(proof=proof))
 
     def is_unproved(state: _State) -> Any:

@@ -19,8 +19,8 @@ from mgjax._jax.programs import redo_on_host
 from mgjax._jax.pytree import Leaf, pytree, replaced, static
 from mgjax._linear.device import Recipe
 from mgjax._linear.solve import check_model, to_host
-from mgjax._linear.status import Method, Status
-from mgjax._linear.tolerance import Answer, Proof, Tolerance, round_answer, unit_for
+from mgjax._linear.status import Status
+from mgjax._linear.tolerance import Answer, Tolerance, round_answer, unit_for
 from mgjax._models.dynamics import Dynamics, Horizon
 from mgjax._multigrid.hierarchy import Hierarchy
 

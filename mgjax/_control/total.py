@@ -96,12 +96,11 @@ class Total:
             proof = proof_of(
                 bellman,
                 aim,
-                value,
+                progress.backup._replace(value=value),
                 policy,
                 bounds,
                 spent,
                 Status.CAPPED if capped else Status.ROUNDING,
-                bounds.size,
             )
             best = (
                 Outcome(

@@ -67,24 +67,32 @@ def _is_vector_times_matrix(equation: Any) -> bool:
     return any(kinds == [(ndim, dtype) for ndim in (1, 2, 1)] for dtype in (jnp.float32, jnp.float64))
 
 
+def _touched(equation: Any) -> int:
+    """The size of the largest array that an operation works through."""
+    name = equation.primitive.name
+    if name in _NESTING or name == "reshape":
+        return 0
+    if name in _READING:
+        variables = equation.outvars
+    elif name == "dynamic_update_slice" or name.startswith("scatter"):
+        variables = equation.invars[1:]
+    else:
+        variables = [*equation.invars, *equation.outvars]
+    return max((math.prod(variable.aval.shape) for variable in variables), default=0)
+
+
+def count_work(jaxpr: Any) -> int:
+    """About how many numbers a program works through, with each loop's body counted once."""
+    return sum(map(_touched, equations(jaxpr)))
+
+
 def _is_small(jaxpr: Any) -> bool:
-    work = 0
+    work, known = 0, _NESTING | _READING | _COMPUTING | {"reshape", "dynamic_update_slice"}
     for equation in equations(jaxpr):
-        name = equation.primitive.name
-        if name in _NESTING or name == "reshape":
-            continue
-        if name in _READING:
-            touched = equation.outvars
-        elif name == "dynamic_update_slice":
-            touched = equation.invars[1:]
-        elif name in _COMPUTING or _is_vector_times_matrix(equation):
-            touched = [*equation.invars, *equation.outvars]
-        else:
+        name, size = equation.primitive.name, _touched(equation)
+        if size > MAX_OPERAND or not (name in known or _is_vector_times_matrix(equation)):
             return False
-        size = max(math.prod(variable.aval.shape) for variable in touched)
         work += size * (name in _COMPUTING)
-        if size > MAX_OPERAND:
-            return False
     return work <= MAX_WORK
 
 

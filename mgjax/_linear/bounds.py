@@ -59,19 +59,17 @@ def measure_sensitivity(operator: Operator, solver: Solver, horizon: Horizon, ma
     )
 
 
-def raise_scale(operator: Operator, rhs: Any, scale: Any, enough: Any, max_sweeps: Any) -> Any:
-    """A lower limit on A⁻¹|rhs|, improved by Jacobi sweeps until it is `enough`."""
-    xp, size = namespace(scale), abs(rhs)
+def raise_scale(operator: Operator, sizes: Any, scale: Any, enough: Any, max_sweeps: Any) -> Any:
+    """A lower limit on A⁻¹·sizes, improved by Jacobi sweeps until it is `enough`. With actions, on the best's."""
+    xp = namespace(scale)
 
     def sweep(state: Any) -> Any:
-        return xp.maximum(
-            state[0], (size + operator.successors(state[0])) / (operator.diagonal * (1 + 1e-9))
-        ), state[1] + 1
+        raised = (sizes + operator.successors(state[0])) / (operator.diagonal * (1 + 1e-9))
+        new = xp.fmax(state[0], raised if raised.ndim == 1 else raised.max(axis=0))
+        return new, state[1] + 1, ((new > 1.01 * state[0]).any() & (new < enough).any())
 
-    start = scale, xp.int32(0)
-    return while_loop(
-        lambda state: (state[1] < max_sweeps) & (state[0] < enough).any(), sweep, start, together=True
-    )[0]
+    start = scale, xp.int32(0), (scale < enough).any()
+    return while_loop(lambda state: state[2] & (state[1] < max_sweeps), sweep, start, together=True)[0]
 
 
 def concave_barrier(scale: Any) -> Any:
@@ -148,7 +146,7 @@ class _Prover:
             return state
         enough = state.proof.bounds / self.tolerance.before_rounding(self.tolerance.state_rtol)
         sweeps = self.xp.where(self.sign == 0, SCALE_SWEEPS, 0)
-        scale = raise_scale(self.system, self.rhs, state.proof.scale, enough, sweeps)
+        scale = raise_scale(self.system, abs(self.rhs), state.proof.scale, enough, sweeps)
         return state._replace(proof=state.proof._replace(scale=scale))
 
     def is_unproved(self, state: _State) -> Any:

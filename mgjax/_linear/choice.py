@@ -137,7 +137,10 @@ def candidates(
     """
     structure = Structure(operator)
     if given is not None and _covers(given, structure.graph):
-        yield _iterative(refresh(unpack_default(given.levels), _for_cycles(operator)), 3, given.schedule)
+        yield replaced(
+            _iterative(refresh(unpack_default(given.levels), _for_cycles(operator)), 3, given.schedule),
+            weighted=True,
+        )
     yield from _own_candidates(operator, structure, like)
     if (factors := Elimination.of(operator)) is not None:
         yield Direct(factors, Method.ELIMINATION)
@@ -213,7 +216,8 @@ def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct
 
 def _for_cycles(operator: Operator) -> Operator:
     short = operator.leak.min() * Horizon.SHORT.value >= 1  # type: ignore[union-attr]
-    return astype(operator, np.float32) if short else operator
+    # A chain this thin is mostly eliminated, which in float64 takes one cycle.
+    return astype(operator, np.float32) if short and operator.weights.size > 2 * operator.size else operator
 
 
 def _iterative(levels: Any, patience: int, cycle: Any = DEFAULT_CYCLE) -> Iterative:

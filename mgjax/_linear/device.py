@@ -86,7 +86,10 @@ class Recipe:
         hierarchy, patience = astype(self.hierarchy, self.dtype), 3 if self.rescued else 20
         if hierarchy.follows:
             return Iterative(
-                replaced(hierarchy, levels=tuple(with_numbers(hierarchy.levels, numbers))), None, patience
+                replaced(hierarchy, levels=tuple(with_numbers(hierarchy.levels, numbers))),
+                None,
+                patience,
+                weighted=True,
             )
         *model, inverse = numbers
         if inverse is not None:

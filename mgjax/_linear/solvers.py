@@ -113,7 +113,7 @@ class Iterative:
 
 def _restart(matrices: tuple[Iterative, Any], vectors: tuple[Any, Any, Any]) -> tuple[Any, Any]:
     (solver, scale), (start, enough, max_cycles) = matrices, vectors
-    hierarchy, emphasis = solver.hierarchy, None
+    hierarchy, finest, emphasis = solver.hierarchy, solver.hierarchy.levels[0].operator, None
     if solver.weighted:
         emphasis = namespace(start).sqrt(hierarchy.levels[0].occupancy)
         start, scale = emphasis * start, emphasis if scale is None else emphasis * scale
@@ -122,12 +122,12 @@ def _restart(matrices: tuple[Iterative, Any], vectors: tuple[Any, Any, Any]) -> 
         vector = vector if scale is None else vector / scale
         if solver.operator is None:
             direction, left = run_cycle(hierarchy.schedule, hierarchy.levels, vector)
-            image = vector - left
+            # After an elimination, `left` leaves out the rounding in the removed states.
+            image = finest @ direction if hierarchy.levels[0].eliminates else vector - left
         else:
             direction = precondition(hierarchy, vector)
             image = solver.operator @ direction
         # A plain product rounds in proportion to the vector, which may be far larger than its image.
-        finest = hierarchy.levels[0].operator
         rounding = 0
         if not finest.weights.fuses:
             terms = finest.diagonal * direction if scale is None else scale * finest.diagonal * direction

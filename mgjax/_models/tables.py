@@ -172,13 +172,13 @@ class Table(Stored):
 
     def holding(self, contents: HostMatrix | Precise) -> "Table":
         """Other numbers in the same positions."""
-        if isinstance(contents, HostMatrix) or "pattern" in vars(self) and self.pattern:
+        if isinstance(contents, HostMatrix) or ("pattern" in vars(self) and self.pattern):
             return Table.on_pattern(self._known_pattern, contents)
         return Table.on_layout(self.layout, contents)
 
     def chain_holding(self, contents: HostMatrix | Precise) -> "Table":
         """A policy's chain with these numbers."""
-        if isinstance(contents, HostMatrix) or "pattern" in vars(self) and self.pattern:
+        if isinstance(contents, HostMatrix) or ("pattern" in vars(self) and self.pattern):
             return Table.on_pattern(self._known_pattern.merged, contents)
         assert self.merging is not None
         return Table.on_layout(self.merging.layout, contents)

@@ -20,6 +20,7 @@ from mgjax._multigrid.assembly import default_levels, galerkin_levels
 from mgjax._multigrid.cycles import Cycle
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._multigrid.placing import pack_default, pack_fixed
+from mgjax._multigrid.refresh import refresh
 from mgjax._multigrid.smoothers import GaussSeidel, Jacobi, Smoother
 from mgjax._sparse.convert import as_csr
 from mgjax._sparse.csr import with_data
@@ -29,7 +30,8 @@ from mgjax._sparse.operators import Operator
 
 DEFAULT_CYCLE = Cycle("K", 2, 4)
 # Each level costs compilation, so a hierarchy for the device has few.
-DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.4, reduction=4.0, reusable=True)
+DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.2, reduction=2.2, reusable=True)
+LARGE_MODEL = 30_000
 # Where the thesis's coarsenings stop if `max_levels` does not say.
 CLASSICAL_COARSEST_SIZE = 16
 # The leak to coarsen by when the discount is traced.
@@ -116,12 +118,15 @@ def following_hierarchy(
         weights, leak = own.weights.to_scipy(), own.leak
     positions = with_data(typical, np.full(typical.nnz, PLACEHOLDER))
     operator = Operator.from_weights(HostMatrix(weights + positions).without_loops(), leak)
-    # A large model hardly feels a larger dense inverse, and gains more from having fewer levels.
+    # A large model gains more from having fewer levels than it loses by larger aggregates or a larger inverse.
     coarsest_size = int(
         np.clip(2 ** (operator.size // 320).bit_length() // 2, DEVICE_PLAN.coarsest_size, 512)
     )
     plan = dataclasses.replace(DEVICE_PLAN, max_levels=max_levels, coarsest_size=coarsest_size)
+    if operator.size > LARGE_MODEL:
+        plan = dataclasses.replace(plan, reduction=4.0, least_eliminated=0.4)
     levels = on_host(default_levels, operator, plan)
+    levels = on_host(refresh, levels, operator) if len(levels) > 1 else levels
     return Hierarchy(pack_default(levels, smoother, float_dtype()), schedule=cycle, follows=True)
 
 

@@ -51,14 +51,14 @@ def _sweeps(cycle: Cycle, level: Level) -> tuple[int, int]:
     return 0 if cycle.shape in ("full", "refinement") else cycle.pre_sweeps, cycle.post_sweeps
 
 
-def _visits(cycle: Cycle, levels: Sequence[Level]) -> list[int]:
+def count_visits(cycle: Cycle, levels: Sequence[Level]) -> list[int]:
     """How often each level calls the next."""
     visits, total, allowance = [], 1, float(levels[0].work)
     for level, coarse in pairwise(levels):
         twice = cycle.shape in ("W", "K") and not level.eliminates and coarse.inverse is None
         if cycle.shape == "K" and twice:
             allowance *= WORK_DECAY
-            twice = 2 * total * coarse.work <= allowance
+            twice = 2 * total * coarse.work <= allowance if level.twice is None else level.twice
         visits.append(1 + twice)
         total *= visits[-1]
     return visits
@@ -73,7 +73,7 @@ def _galerkin_step(level: Level, direction: Any, image: Any, residual: Any) -> A
 
 def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any]:
     """An approximation v of A⁻¹·rhs, and its residual rhs - Av."""
-    visits, xp = _visits(cycle, levels), namespace(rhs)
+    visits, xp = count_visits(cycle, levels), namespace(rhs)
 
     def descend(depth: int, rhs: Any) -> tuple[Any, Any]:
         level = levels[depth]
@@ -134,7 +134,7 @@ def count_operations(cycle: Cycle, levels: Sequence[Level]) -> Any:
     A sweep costs 2·nnz(A) - n, a residual 2·nnz(A), a transfer twice its nonzeros, and the coarsest
     solve 2n², its factorisation being set-up.
     """
-    visits, total = [*_visits(cycle, levels), 0], 0
+    visits, total = [*count_visits(cycle, levels), 0], 0
     counts = [1.0 * numpy_if_concrete(level.counts) for level in levels]
     for depth, level in reversed(list(enumerate(levels))):
         (size, nonzeros, transfer_nonzeros), (before, after) = counts[depth], _sweeps(cycle, level)

@@ -9,7 +9,7 @@ from mgjax._coarsening.chain import Chain
 from mgjax._coarsening.default import aggregate
 from mgjax._coarsening.elimination import eliminate
 from mgjax._jax.forms import ratio
-from mgjax._jax.pytree import Leaf, pytree, replaced
+from mgjax._jax.pytree import Leaf, pytree, replaced, static
 from mgjax._multigrid.smoothers import FineRelaxation, Relaxation
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.layouts import Padded, sum_into, take
@@ -49,6 +49,7 @@ class Level:
     reversal: Reversal | None = None
     galerkin: Galerkin | None = None
     counts: Leaf | None = None  # the states, the nonzeros and the transfers' nonzeros, without padding
+    twice: bool | None = static(default=None)  # whether a K-cycle visits the next level twice, if decided
 
     @property
     def eliminates(self) -> bool:

@@ -14,6 +14,7 @@ from mgjax._coarsening.elimination import detours
 from mgjax._jax.pytree import astype, replaced
 from mgjax._multigrid.assembly import aggregating, eliminating
 from mgjax._multigrid.coarsest import invert_for_device
+from mgjax._multigrid.cycles import Cycle, count_visits
 from mgjax._multigrid.level import Galerkin, Level, Reversal
 from mgjax._multigrid.smoothers import FineRelaxation, Jacobi, Smoother
 from mgjax._sparse.csr import row_indices, with_data
@@ -25,6 +26,12 @@ from mgjax._sparse.packing import laid_out, locate, pack, room_for, round_up
 
 # A level this small costs little, so it is padded further.
 _SMALL_LEVEL = 2048
+
+
+def _standard_size(size: int) -> int:
+    size = round_up(size, 1 if size < _SMALL_LEVEL else 4)
+    # Slots that lie a large power of two apart would compete for the same lines of the cache.
+    return size + 16 * (size >= 256)
 
 
 def _padded(vector: np.ndarray, size: int, padding: Any = 0) -> np.ndarray:
@@ -41,9 +48,14 @@ def _selection(columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]) 
 
 
 class _Packed:
-    """A level's operator and smoother in the device's layout, with `size` states."""
+    """A level's operator and smoother in the device's layout, with `size` states.
 
-    def __init__(self, level: Level, size: int, smoother: Smoother, coarse: np.ndarray | None) -> None:
+    A `cheap` level is a small part of the work, so its rows get a standard width.
+    """
+
+    def __init__(
+        self, level: Level, size: int, smoother: Smoother, coarse: np.ndarray | None, cheap: bool = False
+    ) -> None:
         operator, weights = level.operator, level.operator.weights.to_scipy().sorted_indices()
         self.weights = sp.csr_array(
             (weights.data, weights.indices, _padded(weights.indptr, size + 1, weights.nnz)),
@@ -52,6 +64,8 @@ class _Packed:
         reverse = with_data(self.weights, np.arange(weights.nnz, dtype=np.int32)).T.tocsr()
         # With the same sizes both ways, the transposed cycle shares the forward one's kernels.
         room = room_for(self.weights, reverse)
+        if cheap and not room.overflow:
+            room = room._replace(width=max(room.width, 12))
         (layout, self.places), (reverse_layout, reverse_places) = (
             pack(self.weights, room),
             pack(reverse, room),
@@ -81,9 +95,17 @@ class _Packed:
 def pack_default(levels: Sequence[Level], smoother: Smoother, dtype: Any) -> tuple[Level, ...]:
     """Levels that can be transposed and refreshed on the device."""
     sizes = [level.operator.size for level in levels]
-    sizes[1:] = [round_up(size, 1 if size < _SMALL_LEVEL else 4) for size in sizes[1:]]
-    packed = [_Packed(level, size, smoother, None) for level, size in zip(levels, sizes, strict=True)]
+    sizes[1:] = [_standard_size(size) for size in sizes[1:]]
+    packed = [
+        _Packed(level, size, smoother, None, 16 * size <= sizes[0])
+        for level, size in zip(levels, sizes, strict=True)
+    ]
     linked = [_linked(*parts) for parts in zip(levels, packed, packed[1:], strict=False)]
+    # Padding would make the coarse levels look too dear to visit twice.
+    linked = [
+        replaced(level, twice=count > 1)
+        for level, count in zip(linked, count_visits(Cycle("K"), levels), strict=True)
+    ]
     last = packed[-1].level if levels[-1].inverse is None else packed[-1].with_inverse()
     return _cast((*linked, last), dtype)
 
@@ -113,7 +135,7 @@ def _linked(level: Level, own: _Packed, coarser: _Packed) -> Level:
         restrictor = _selection(np.flatnonzero(~fine), np.ones(level.restrictor.size), shape[::-1])
         places[own.places[fine.take(rows) | fine.take(weights.indices)]] = nowhere
         first, second = detours(weights, fine)
-        count = round_up(first.size, 1)
+        count = round_up(max(first.size, shape[0] // 8), 1)
         beyond = _padded(destination(rows.take(first), weights.indices.take(second)), count, nowhere)
         steps = (_padded(own.places.take(part), count) for part in (first, second))
         galerkin = Galerkin(np.concatenate([places, beyond]), *steps)

@@ -15,7 +15,7 @@ SWEEPS = 4
 DAMPING = 0.7
 # Refreshing stops once a pass moves under this share of the occupancy.
 SETTLED = 0.06
-MAX_PASSES = 8
+MAX_PASSES = 12
 # The least occupancy, relative to the mean.
 FLOOR = 1e-12
 

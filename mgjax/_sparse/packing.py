@@ -15,7 +15,7 @@ from mgjax._sparse.layouts import Padded
 # An entry in the overflow costs about as much as this many padded ones.
 _SCATTER_COST = 4
 # Having an overflow at all costs more kernels to compile and to launch: about this many padded entries.
-_OVERFLOW_COST = 2**15
+_OVERFLOW_COST = 2**13
 
 
 class Room(NamedTuple):
@@ -42,7 +42,7 @@ def room_for(*matrices: sp.csr_array) -> Room:
     cost = np.arange(longest + 1) * num_rows + _SCATTER_COST * overflow
     width = int(np.argmin(cost + (overflow > 0) * (2 * num_rows + _OVERFLOW_COST)))
     if not overflow[width]:
-        return Room(round_up(width, 4), 0)
+        return Room(round_up(width, 4 if width <= 8 else 2), 0)
     return Room(width, round_up(max(int(overflow[width]), num_rows // 16), 1))
 
 

@@ -6,16 +6,25 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._limits import check_index_range
+from mgjax._limits import check_index_range, check_memory
+
+# About what building and storing a model with a few moves from each state takes.
+BYTES_PER_STATE = 300
 
 
-def states(*shape: int) -> np.ndarray:
-    """The indices of all states of a grid."""
+def count_states(*shape: int, weight: float = 1) -> int:
+    """The states of a grid, if a model of `weight` times the usual size on it would fit."""
     count = int(np.prod(shape, dtype=object))
     if min(shape) < 1:
         raise ValueError(f"A problem's sizes must be positive, not {shape}.")
     check_index_range(count, "The problem")
-    return np.arange(count, dtype=np.int32)
+    check_memory(BYTES_PER_STATE * weight * count, "The problem", "Choose fewer states")
+    return count
+
+
+def states(*shape: int) -> np.ndarray:
+    """The indices of all states of a grid."""
+    return np.arange(count_states(*shape), dtype=np.int32)
 
 
 def from_moves(moves: Sequence[tuple[np.ndarray, Any]]) -> sp.csr_array:
@@ -45,12 +54,12 @@ def on_grid(shape: Sequence[int], rates: Sequence[Any], walls: np.ndarray | None
 
 
 def random_walls(count: int, fraction: float, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).random(count) < fraction
+    return np.random.default_rng(seed).random(count_states(count)) < fraction
 
 
 def random_moves(count: int, branching: int, seed: int) -> tuple[sp.csr_array, np.ndarray]:
     """Uniform successors with Dirichlet probabilities, and a uniform reward."""
-    states(count)
+    count_states(count, weight=branching / 5)
     rng = np.random.default_rng(seed)
     chances = rng.dirichlet(np.ones(branching), count).T
     targets = rng.integers(count, size=(branching, count))

@@ -3,7 +3,15 @@
 import numpy as np
 
 from mgjax._models.mrp import MRP
-from mgjax.problems._builders import from_moves, on_grid, random_moves, random_walls, scattered_goals, states
+from mgjax.problems._builders import (
+    count_states,
+    from_moves,
+    on_grid,
+    random_moves,
+    random_walls,
+    scattered_goals,
+    states,
+)
 
 
 def random_walk(
@@ -45,7 +53,7 @@ def epsilon_greedy_walk(
     side: int = 32, discount: float = 0.9999, *, epsilon: float = 0.2, seed: int = 0
 ) -> MRP:
     """ε-greedy around a random policy on a grid, as early in learning: traps everywhere."""
-    greedy = np.random.default_rng(seed).integers(4, size=side**2)
+    greedy = np.random.default_rng(seed).integers(4, size=count_states(side, side))
     rates = [epsilon / 4 + (1 - epsilon) * (greedy == action) for action in range(4)]
     return MRP(on_grid((side, side), rates), scattered_goals(side**2, seed), discount)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mgjax._models.mdp import MDP
-from mgjax.problems._builders import from_moves, on_grid, random_moves, random_walls, states
+from mgjax.problems._builders import count_states, from_moves, on_grid, random_moves, random_walls, states
 
 
 def mountain_car(
@@ -78,5 +78,6 @@ def random_mdp(
     seed: int = 0,
 ) -> MDP:
     """An independent `garnet` for each action."""
+    count_states(num_states, weight=num_actions * branching / 5)
     parts = [random_moves(num_states, branching, seed + action) for action in range(num_actions)]
     return MDP([matrix for matrix, _ in parts], np.transpose([reward for _, reward in parts]), discount)

@@ -7,7 +7,7 @@ from jax.experimental.sparse import BCOO
 from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
 from mgjax._sparse.convert import as_bcoo
-from mgjax.problems._builders import from_moves, on_grid, states
+from mgjax.problems._builders import count_states, from_moves, on_grid, states
 from mgjax.td import grid_interpolators
 
 Levels = tuple[list[MDP], tuple[BCOO, ...]]
@@ -20,6 +20,7 @@ def four_rooms(side: int = 33, discount: float = 0.999) -> MRP:
     """
     if side < 5:
         raise ValueError(f"side must be at least 5, not {side}.")
+    count_states(side, side)
     middle, doors = side // 2, [side // 4, side - 1 - side // 4]
     walls = np.zeros((side, side), bool)
     walls[middle] = walls[:, middle] = True

@@ -12,11 +12,10 @@ from mgjax._jax.pytree import is_traced, replaced
 from mgjax._limits import check_index_range, check_memory
 from mgjax.td._arguments import as_partial, read_count
 from mgjax.td._loops.advance import Plan, num_bytes
+from mgjax.td._loops.segments import first_state, in_segments, segment_steps
 from mgjax.td._loops.spread import over_cores, over_devices
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
-
-_PROGRESS_UPDATES = 50
 
 
 def run(
@@ -74,7 +73,15 @@ def run(
             return over_cores(arguments, plan, num_seeds or 1)
         return over_devices(arguments, plan, num_seeds or 1, devices)
 
-    state, history = _with_progress(advance, state, plan) if progress else advance(state, plan)
+    steps = num_steps
+    if progress or not is_traced((key, learner, simulator, state, record, jnp.zeros(()))):
+        steps = segment_steps(key, learner, simulator, plan, num_seeds or 1, progress)
+    if progress or steps < num_steps:
+        if not isinstance(state, RunState):
+            state = first_state(key, learner, simulator, state, num_seeds or 1)
+        state, history = in_segments(advance, state, plan, steps, progress)
+    else:
+        state, history = advance(state, plan)
     if throw:
         failed = state.diverged.any() if is_traced(state) else np.asarray(state.diverged).any()
         learned, history = error_if((state.learner, history), failed, _describe_divergence, state.diverged)
@@ -132,22 +139,3 @@ def _check_job(
         f"A history of {num_records:,} records on {num_seeds:,} seeds",
         "Raise record_every, or record a summary with record=",
     )
-
-
-def _with_progress(advance: Callable[[Any, Plan], Any], state: Any, plan: Plan) -> tuple[RunState, Any]:
-    """The run as a series of continued runs, so that nothing inside a loop calls the host."""
-    from tqdm.auto import tqdm
-
-    every, done, histories = plan.record_every, 0, []
-    stride = -(-plan.num_steps // _PROGRESS_UPDATES)
-    with tqdm(total=plan.num_steps, unit="step", unit_scale=True) as bar:
-        while (left := plan.num_steps - done) > 0:
-            length = min(
-                left, stride - stride % every if stride >= every else min(stride, every - done % every)
-            )
-            state, history = jax.block_until_ready(advance(state, Plan(length, min(every, length))))
-            if (done + length) // every > done // every:
-                histories.append(history)
-            done += length
-            bar.update(length)
-    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *histories)

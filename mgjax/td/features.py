@@ -235,6 +235,15 @@ def tile_coding(low: Any, high: Any, tiles: Any = 8, num_tilings: int = 8) -> Ti
     num_tilings = read_count(num_tilings, "num_tilings")
     num_features = num_tilings * math.prod(count + 1 for count in tiles)
     check_index_range(num_features, "This tile coding")
+    # An observation is rounded to JAX's dtype before its tile is found.
+    if (
+        np.finfo(float_dtype()).eps * np.maximum(abs(low), abs(high)) * tiles * num_tilings
+        > 0.1 * (high - low)
+    ).any():
+        raise ValueError(
+            f"The box from {low} to {high} lies too far from 0 for {float_dtype()} to tell its tiles apart. "
+            "Shift the observations and the box by subtracting low, or enable jax_enable_x64."
+        )
     offsets = np.outer(np.arange(num_tilings), 2 * np.arange(low.size) + 1) % num_tilings / num_tilings
     return TileCoding(num_features, None, put(low), put(np.array(tiles) / (high - low)), put(offsets), tiles)
 

@@ -65,14 +65,28 @@ class Transition:
 
 def _read_observation(observation: Any, name: str, shape: tuple[int, ...]) -> Any:
     def read(leaf: Any) -> jax.Array:
-        leaf = jnp.asarray(leaf if is_traced(leaf) else np.array(leaf))
+        given = leaf if is_traced(leaf) else np.array(leaf)
+        leaf = jnp.asarray(given)
         if leaf.shape[: len(shape)] != shape:
             raise ValueError(
                 f"{name} must begin with the reward's shape {shape}, but has shape {leaf.shape}."
             )
+        if not is_traced(given) and given.size and given.dtype != leaf.dtype:
+            _check_rounding(given.reshape(-1, *given.shape[len(shape) :]), leaf.dtype, name)
         return leaf
 
     return jax.tree.map(read, observation, is_leaf=lambda node: isinstance(node, list))
+
+
+def _check_rounding(steps: np.ndarray, dtype: Any, name: str) -> None:
+    """Large observations that differ little, such as timestamps, would run together in 32 bits."""
+    with np.errstate(all="ignore"):
+        lost = abs(steps.astype(dtype) - steps).max(axis=0)
+    if (lost > 1e-3 * np.maximum(np.ptp(steps, axis=0), 1)).any():
+        raise ValueError(
+            f"{name} loses up to {np.max(lost):g} when it is rounded to {dtype}, which is too much beside its "
+            "spread. Shift the observations towards 0, or enable jax_enable_x64."
+        )
 
 
 def check_states(transitions: Transition, num_states: int | None) -> None:

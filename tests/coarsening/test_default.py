@@ -1,19 +1,23 @@
 import numpy as np
 import pytest
-from mgjax._sparse.csr import without_diagonal
 
 import mgjax as mg
 from experiments.benchmarks.models import CHAINS, OTHER_CHAINS
 from mgjax import problems
 from mgjax._coarsening.independent import colour
+from mgjax._sparse.csr import without_diagonal
 from tests.references import assert_close, dense
 
 MODELS = CHAINS | OTHER_CHAINS
 
 
+def model(name, size):
+    return mg.MRP(*MODELS[name](size), substochastic=True)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_hierarchy_stays_in_proportion_to_the_model(name):
-    mrp = MODELS[name](20_000)
+    mrp = model(name, 20_000)
     hierarchy = mg.build_hierarchy(mrp)
     assert hierarchy.operator_complexity < 3.5
     assert hierarchy.levels[-1].operator.size <= 99
@@ -22,7 +26,7 @@ def test_the_hierarchy_stays_in_proportion_to_the_model(name):
 
 @pytest.mark.parametrize("name", ["walk", "ring"])
 def test_paths_are_eliminated_exactly(name):
-    assert all(level.eliminates for level in mg.build_hierarchy(MODELS[name](5000)).levels[:-1])
+    assert all(level.eliminates for level in mg.build_hierarchy(model(name, 5000)).levels[:-1])
 
 
 def test_groups_that_mix_fast_become_single_states():
@@ -47,6 +51,6 @@ def test_every_level_is_a_galerkin_product_and_an_m_matrix(x64):
 
 
 def test_neighbours_get_different_colours():
-    graph = without_diagonal(OTHER_CHAINS["scale free"](500).to_scipy()).tocoo()
+    graph = without_diagonal(OTHER_CHAINS["scale free"](500)[0]).tocoo()
     colours = colour(graph.tocsr())
     assert colours.min() == 0 and (colours[graph.row] != colours[graph.col]).all()

@@ -146,6 +146,19 @@ def with_entry(array, index, entry):
         (lambda: mg.MRP(CHAIN, REWARD[:, None], 0.9), "reward must have shape"),
         (lambda: mg.MRP(CHAIN[:2], REWARD, 0.9), r"transition must be \[S, S\]"),
         (lambda: mg.MRP([[1], [0, 1]], [0, 0], 0.9), "transition must be a rectangular"),
+        (lambda: mg.MRP(np.ma.masked_equal(CHAIN, 0), REWARD, 0.9), "masked array.*allowed.*filled"),
+        (
+            lambda: mg.MRP(CHAIN, REWARD, 0.9, termination=0.1),
+            "row 0.*termination sum to 1.1.*1 - termination",
+        ),
+        (lambda: mg.MRP(CHAIN, REWARD, 0.9, termination=[0, -1, 0]), "termination.*-1 at state 1"),
+        (lambda: mg.MRP(CHAIN, REWARD, complement=2), "complement must lie in"),
+        (
+            lambda: mg.MDP.from_pairs([0, 1, 1], [0, 2, 2], np.eye(2)[[0, 1, 1]], [0] * 3, 0.9),
+            "state 1, action 2 is repeated",
+        ),
+        (lambda: mg.MDP.from_pairs([0], [0], [[1, 0]], [0], 0.9), "No pair has state 1"),
+        (lambda: mg.MDP.from_pairs([0, 2], [0, 0], np.eye(2), [0, 0], 0.9), r"states\[1\] is 2"),
         (lambda: mg.MRP(CHAIN + 0j, REWARD, 0.9), "transition.*real numbers"),
         (lambda: mg.MDP(TABLE, PAYOFF.T, 0.9), "reward must have shape"),
         (lambda: mg.MDP(TABLE, with_entry(PAYOFF, (1, 2), np.inf), 0.9), "reward.*state 1, action 2"),
@@ -194,3 +207,44 @@ def test_replace_can_allow_an_action_again_but_not_on_an_invalid_row():
         mdp.replace(reward=[[-1, 5]])
     with pytest.raises(ValueError, match="pass reward together with transition"):
         mg.MDP(TABLE, TABLE, 0.9).replace(transition=TABLE)
+
+
+@pytest.mark.parametrize("form", [np.array, sp.coo_array, BCOO.fromdense])
+def test_pairs_in_any_order_give_the_same_model(form):
+    states, actions = np.divmod(np.random.default_rng(0).permutation(12)[:10], 3)
+    allowed = np.zeros((4, 3), bool)
+    allowed[states, actions] = True
+    arguments = form(0.9 * TABLE[states, actions]), PAYOFF[states, actions]
+
+    def make(transition, reward):
+        return mg.MDP.from_pairs(states, actions, transition, reward, 0.9, termination=0.1)
+
+    for mdp in [make(*arguments), *([] if form is sp.coo_array else [jax.jit(make)(*arguments)])]:
+        np.testing.assert_allclose(mdp.reward, np.where(allowed, PAYOFF, -np.inf), rtol=1e-6)
+        assert_close(mdp.to_scipy().toarray(), 0.9 * (TABLE * allowed[..., None]).reshape(12, 4))
+        assert_close(np.asarray(mdp.termination)[allowed], np.full(10, 0.1))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_is_accepted_within_its_own_rounding(dtype):
+    table, policy = TABLE.astype(dtype), random_transition(1, 3, 4)[0].astype(dtype)
+
+    def value(table, policy):
+        return mg.evaluate(mg.MDP(table, np.ones(4), 0.999, substochastic=True).under(policy)).value
+
+    for result in value(table, policy), jax.jit(value)(table, policy):
+        assert_close(result, np.full(4, 1000))
+
+
+def test_a_given_termination_outlasts_a_new_transition():
+    mrp = mg.MRP([[1]], [1], 1, termination=[1e-9])
+    assert_close(mg.evaluate(mrp.replace(transition=[[1]])).value, [1e9])
+    assert_close(jax.jit(lambda chance: mg.evaluate(mrp.replace(termination=chance)).value)(1e-12), [1e12])
+
+
+def test_a_traced_model_has_the_leaves_of_a_concrete_one():
+    mdp = mg.MDP(TABLE, PAYOFF, 0.9)
+    carried, _ = jax.lax.scan(
+        lambda old, table: (old.replace(transition=table, reward=2 * old.reward), None), mdp, TABLE[None]
+    )
+    assert_close(carried.reward, 2 * PAYOFF)

@@ -5,13 +5,12 @@ import re
 import jax
 import numpy as np
 import pytest
-from mgjax._planning.building import disposable_hierarchy
-from mgjax._planning.system import operator_of
 
 import mgjax as mg
 from mgjax import problems
-from mgjax._multigrid.refresh import _load, is_stale
-from mgjax._sparse.operators import Matrix
+from mgjax._jax.precise import working
+from mgjax._multigrid.loading import differ, load
+from mgjax._sparse.matrices import Matrix
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the CPU's form")
 
@@ -35,12 +34,12 @@ def test_a_product_is_one_kernel_that_writes_only_its_result(optimised):
 @on_cpu
 def test_a_batched_solve_has_few_kernels_and_its_batch_axis_last(optimised):
     mrp = problems.grid_walk(70)
-    hierarchy = disposable_hierarchy(mrp, None, np.float32)
+    hierarchy = mg.build_hierarchy(mrp)
 
-    def solve(reward, mrp, hierarchy):
-        return mg.evaluate(mrp.replace(reward=reward), hierarchy, throw=False).value
+    def solve(reward):
+        return mg.evaluate(mrp.replace(reward=reward), hierarchy, state_rtol=None, throw=False).value
 
-    program = compiled(jax.vmap(solve, (0, None, None)), np.ones((7, 4900), np.float32), mrp, hierarchy)
+    program = compiled(jax.vmap(solve), np.ones((7, 4900), np.float32))
     assert count_kernels(program) <= 130 + 25 * len(hierarchy.levels)
     coarse = hierarchy.levels[1].operator.size
     assert f"f32[{coarse},7]" in program.as_text() and f"f32[7,{coarse}]" not in program.as_text()
@@ -49,12 +48,15 @@ def test_a_batched_solve_has_few_kernels_and_its_batch_axis_last(optimised):
 
 def test_a_hierarchy_is_refreshed_only_for_other_numbers(x64):
     mrp = problems.swirl(20, 0.9999)
-    hierarchy, stale = mg.build_hierarchy(mrp), jax.jit(lambda old, mrp: is_stale(old, operator_of(mrp)))
-    assert not stale(hierarchy, mrp)
-    assert stale(hierarchy, mrp.replace(discount=0.99999))
-    assert stale(hierarchy, problems.grid_walk(20, 0.9999))
+    finest = mg.build_hierarchy(mrp).levels[0].operator
 
-    other = operator_of(problems.grid_walk(20))
-    np.testing.assert_allclose(
-        jax.jit(_load)(hierarchy, other).to_scipy().toarray(), other.to_scipy().toarray()
-    )
+    @jax.jit
+    def loaded(mrp):
+        operator = load(finest.weights.layout, working(mrp.dynamics).operator())
+        return operator, differ(finest, operator)
+
+    assert not loaded(mrp)[1]
+    assert loaded(mrp.replace(discount=0.99999))[1]
+    other, stale = loaded(grid := problems.grid_walk(20, 0.9999))
+    assert stale
+    np.testing.assert_allclose(other.to_scipy().toarray(), np.eye(400) - 0.9999 * grid.to_scipy().toarray())

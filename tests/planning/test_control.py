@@ -86,7 +86,7 @@ def test_loops_that_cancel_or_gain_entropy_have_no_value():
 
 @pytest.mark.parametrize("name", models.DECISION_PROCESSES)
 def test_multigrid_control_matches_direct_solves_and_compiles_a_fixed_number_of_programs(name):
-    arrays = models.arrays(models.DECISION_PROCESSES[name], 1600)
+    arrays = models.DECISION_PROCESSES[name](1600)
     mdp = mg.MDP(*arrays, substochastic=True)
     with compilations() as events:
         best = mg.policy_iteration(mdp)
@@ -220,7 +220,7 @@ class TestTransformations:
         )
 
     def test_soft_control_under_jit_with_a_hierarchy(self):
-        transition, reward, _ = models.arrays(models.DECISION_PROCESSES["slippery_maze"], 400)
+        transition, reward, _ = models.DECISION_PROCESSES["slippery_maze"](400)
         mdp = mg.MDP(transition, reward, 0.99)
         hierarchy = mg.build_hierarchy(mdp.under(np.full((400, 4), 0.25)))
         best = jax.jit(lambda mdp: mg.policy_iteration(mdp, hierarchy, temperature=0.01))(mdp)

@@ -72,49 +72,54 @@ MOST_CYCLES = {
 }  # fmt: skip
 
 
+def by_multigrid(mrp, compiled):
+    """A hierarchy that is given is used, whatever would have been chosen."""
+    return (jax.jit(mg.evaluate) if compiled else mg.evaluate)(mrp, mg.build_hierarchy(mrp), state_rtol=None)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["host", "compiled"])
 @pytest.mark.parametrize("name", MOST_CYCLES)
-def test_few_cycles_reach_the_float64_truth(name):
-    transition, reward, discount = models.arrays(
-        (models.CHAINS | models.OTHER_CHAINS)[name], 3000 if name in ("garnet", "clusters") else 8000
-    )
-    solution = mg.evaluate(mg.MRP(transition, reward, discount))
-    assert 0 < solution.num_cycles <= MOST_CYCLES[name]
+def test_few_cycles_reach_the_float64_truth(name, compiled):
+    arrays = (models.CHAINS | models.OTHER_CHAINS)[name](3000 if name in ("garnet", "clusters") else 8000)
+    solution = by_multigrid(mg.MRP(*arrays), compiled)
+    assert 0 < solution.num_cycles <= MOST_CYCLES[name] and solution.method == "multigrid"
     assert solution.error_bound <= 1e-6 * abs(solution.value).max()
-    assert_close(solution.value, direct_value(transition, reward, discount))
+    assert_close(solution.value, direct_value(*arrays))
 
 
-def test_float32_is_right_near_discount_one(optimised):
-    transition, reward, _ = models.arrays(models.CHAINS["greedy"], 2500)
+def test_float32_is_right_near_discount_one(form, optimised):
+    transition, reward, _ = models.CHAINS["greedy"](2500)
     for discount in (0.999999, 1 - 1e-7):
         assert_close(
-            mg.evaluate(mg.MRP(transition, reward, discount)).value,
+            form(mg.evaluate)(mg.MRP(transition, reward, discount)).value,
             direct_value(transition, reward, discount),
-            1e-5,
+            2e-6,
         )
 
 
-def test_colliding_flows_converge_by_adapting_the_occupancy():
-    transition, reward, discount = models.arrays(models.controlled_queues, 22_500)
-    assert_close(
-        mg.evaluate(mg.MRP(transition, reward, discount)).value, direct_value(transition, reward, discount)
-    )
+@pytest.mark.parametrize("compiled", [False, True], ids=["host", "compiled"])
+def test_colliding_flows_converge_by_adapting_the_occupancy(compiled):
+    transition, reward, discount = models.OTHER_CHAINS["controlled queues"](22_500)
+    solution = by_multigrid(mg.MRP(transition, reward, discount), compiled)
+    assert solution.method == "multigrid"
+    assert_close(solution.value, direct_value(transition, reward, discount))
 
 
-def test_a_long_undiscounted_corridor():
+def test_a_long_undiscounted_corridor(form):
     """The expected time to leave a walk, i·(n + 1 - i), is 2.5e9 steps here."""
     size = 100_000
     corridor = mg.MRP(
         sp.diags_array([0.5, 0.5], offsets=[-1, 1], shape=(size, size)), np.ones(size), 1, substochastic=True
     )
     position = np.arange(1.0, size + 1)
-    assert_close(mg.evaluate(corridor).value, position * (size + 1 - position))
+    assert_close(form(mg.evaluate)(corridor).value, position * (size + 1 - position))
 
 
-def test_occupancy(mode):
-    transition, reward, _ = models.arrays(models.CHAINS["swirl"], 1600)
+def test_occupancy(mode, form):
+    transition, reward, _ = models.CHAINS["swirl"](1600)
     start = np.eye(1600)[7]
     solution, truth = (
-        mg.occupancy(mg.MRP(transition, reward, 0.999999), start),
+        form(lambda mrp: mg.occupancy(mrp, start + 0 * mrp.reward))(mg.MRP(transition, reward, 0.999999)),
         direct_value(transition, start, 0.999999, True),
     )
     assert abs(np.asarray(solution.value) - truth).sum() <= 2e-6 * truth.sum()
@@ -163,12 +168,17 @@ class TestWithAHierarchy:
     truth = direct_value(mrp.to_scipy(), mrp.reward, 0.999)
 
     def test_it_follows_another_model_and_compiles_once(self):
-        assert_close(mg.evaluate(self.mrp, self.hierarchy).value, self.truth)
+        solve = jax.jit(mg.evaluate)
+        assert_close(solve(self.mrp, self.hierarchy, rtol=1e-6, max_cycles=200).value, self.truth)
         other = problems.epsilon_greedy_walk(30, 0.9999)
         with compilations() as events:
-            solution = mg.evaluate(other, self.hierarchy, rtol=5e-7, max_cycles=60)
+            solutions = [
+                form(other, self.hierarchy, rtol=5e-7, max_cycles=60) for form in (solve, mg.evaluate)
+            ]
         assert not events
-        assert_close(solution.value, direct_value(other.to_scipy(), other.reward, 0.9999))
+        for solution in solutions:
+            assert solution.method == "multigrid"
+            assert_close(solution.value, direct_value(other.to_scipy(), other.reward, 0.9999))
 
     def test_a_capped_solve_raises_or_gives_a_true_bound(self):
         with pytest.raises(RuntimeError, match=r"after 3 cycles.*Raise max_cycles"):
@@ -198,12 +208,17 @@ class TestWithAHierarchy:
                 assert_close(result, direct_value(self.mrp.to_scipy(), vector, 0.999, transposed), 1e-5)
 
     def test_it_lowers_for_cuda_with_no_callback(self):
-        def objective(reward):
-            return mg.evaluate(self.mrp.replace(reward=reward), self.hierarchy, throw=False).value.sum()
+        def objective(reward, mrp):
+            return mg.evaluate(mrp.replace(reward=reward), self.hierarchy, throw=False).value.sum()
 
-        text = jax.export.export(jax.jit(jax.value_and_grad(objective)), platforms=["cuda"])(
-            self.mrp.reward
-        ).mlir_module()
+        text = jax.export.export(
+            jax.jit(
+                lambda reward, discount: jax.value_and_grad(objective)(
+                    reward, self.mrp.replace(discount=discount)
+                )
+            ),
+            platforms=["cuda"],
+        )(self.mrp.reward, 0.999).mlir_module()
         assert "python_gpu_callback" not in text and "cusolver" in text
 
 

@@ -48,7 +48,7 @@ def draw_model(rng, pattern, discounts=DISCOUNTS, endings=1.0):
 
 
 def cases(test_seed, count=EXAMPLES):
-    with decimal.localcontext(prec=120, Emin=-(10**6)):
+    with decimal.localcontext(prec=160, Emin=-(10**6)):
         for seed in range(count):
             print("case", seed)
             yield np.random.default_rng([test_seed, seed])
@@ -185,14 +185,25 @@ def test_each_method_compiled(mode, optimised, method):
     assert unaided >= EXAMPLES / 3
 
 
+def own_rows(rows, policy):
+    return [rows[state * (len(rows) // len(policy)) + action] for state, action in enumerate(policy.tolist())]
+
+
 def check_control(solve, transition, reward, discount, **options):
     reward = reward.reshape(transition.shape[1], -1)
     best = solve(mg.MDP(transition, reward, discount, substochastic=True))
     rows = exact_rows(transition, discount)
-    truth, scale = exact_optimum(rows, reward, np.asarray(best.policy))
+    truth, tied = exact_optimum(rows, reward, np.asarray(best.policy))
+    scale = truth and exact_value(own_rows(rows, best.policy), abs(reward[range(len(truth)), best.policy]))
+    if truth and (scale is None or (tied.sum(axis=1) > 1).any()) and reward.min() < 0 < reward.max():
+        # Where rewards cancel in one of two tied actions, the larger scale counts.
+        scale = exact_optimum(rows, np.where(tied, abs(reward), -np.inf), tied.argmax(axis=1), limit=np.inf)[
+            0
+        ]
+    scale = scale or (truth and [abs(entry) for entry in truth])
     check(best, truth, scale, **options)
     if best.converged:
-        chain = [rows[state * reward.shape[1] + action] for state, action in enumerate(best.policy.tolist())]
+        chain = own_rows(rows, best.policy)
         earned = exact_optimum(chain, reward[range(len(chain)), best.policy][:, None], [0] * len(chain))[0]
         check(best, earned, scale)
     return best

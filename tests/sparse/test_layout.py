@@ -5,8 +5,8 @@ import scipy.sparse as sp
 
 from mgjax._jax.errors import error_if
 from mgjax._jax.programs import in_float64
-from mgjax._sparse.packing import laid_out, locate, pack
 from mgjax._sparse.matrices import Matrix
+from mgjax._sparse.packing import laid_out, locate, pack
 
 
 def ragged(size=3000):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mgjax as mg
 from mgjax import problems, td
-from mgjax.td._loops import advance, spread
+from mgjax.td._loops import advance, segments, spread
 
 SIZE = 16
 
@@ -234,3 +234,16 @@ def test_a_large_step_takes_the_parallel_form(key):
 def test_steps_after_the_last_record_can_diverge(key):
     with pytest.raises(RuntimeError, match="diverged"):
         td.run(key, td.TD(td.tabular(1), 8), td.simulator(mg.MRP([[1]], [1], 0.5)), 55, record_every=28)
+
+
+def test_a_long_run_goes_in_segments_that_equal_one_program(monkeypatch):
+    """Ctrl-C is heard between them."""
+    job = jax.random.key(0), td.TD(td.tabular(8), 0.1), td.simulator(problems.random_walk(8)), 600
+    whole = td.run(*job, num_seeds=3, record_every=100)
+    monkeypatch.setattr(segments, "_FEW_TRANSITIONS", 0)
+    monkeypatch.setattr(segments, "_SEGMENT_WORK", 1e5)
+    assert segments.segment_steps(*job[:3], advance.Plan(600, 100), 3, False) < 300
+    for ours, theirs in zip(
+        *map(jax.tree.leaves, (td.run(*job, num_seeds=3, record_every=100), whole)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)

@@ -152,7 +152,7 @@ def test_an_estimated_chain_has_lstds_value(case, plain):
 def test_an_estimated_chain_keeps_its_discount_and_stays_sparse():
     mrp = td.estimate_mrp(td.Transition([5, 5], [1, 1], 0.999999, [5, 5]), 10**6)
     assert_allclose(mrp.complement, 1e-6, rtol=1e-6)
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(mrp)) < 20 * 10**6
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(mrp)) < 60 * 10**6  # a few float64 numbers a state
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -233,3 +233,14 @@ def test_levels_of_a_random_graph_stay_sparse():
     learner = td.SimultaneousMultigridTD(td.tabular(2000), interpolators)
     assert len(learner.levels(0).values) <= 30
     assert sizes_if_constants_are_kept(interpolators)[-1] == 1
+
+
+def test_observations_that_float32_would_run_together_are_refused():
+    times = 1.7e9 + np.arange(100.0)
+    with pytest.raises(ValueError, match="Shift the observations"):
+        td.Transition(times, np.zeros(100), 0.9, times + 1)
+    with pytest.raises(ValueError, match="Shift the observations"):
+        td.tile_coding(1.7e9, 1.7e9 + 100, tiles=10)
+    shifted = td.Transition(times - 1.7e9, np.ones(100), 0.0, times - 1.7e9)
+    learner = td.TD(td.tile_coding(0, 100, tiles=10, num_tilings=1), step_size=1.0)
+    assert_allclose(td.replay(learner, shifted)[1][-1][:10], 1)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
+from mgjax._graphs.components import closed_components
 from mgjax._jax.pytree import assemble, pytree
 from mgjax._models.mdp import MDP
-from mgjax._graphs.components import closed_components
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put

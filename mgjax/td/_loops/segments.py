@@ -1,0 +1,82 @@
+"""A long run as a series of continued runs. Between them it can show progress, and hear Ctrl-C."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mgjax._jax.native import count_work
+from mgjax.td._loops.advance import Plan, begin
+from mgjax.td.learners.base import Learner, RunState
+from mgjax.td.simulators.base import Simulator
+
+# A compiled program cannot be interrupted. It works through this many numbers in about a second.
+_SEGMENT_WORK = 2e9
+# Fewer transitions than this are never worth splitting.
+_FEW_TRANSITIONS = 200_000
+_PROGRESS_UPDATES = 50
+
+
+def segment_steps(
+    key: jax.Array, learner: Learner, simulator: Simulator, plan: Plan, num_seeds: int, progress: bool
+) -> int:
+    """The most steps that one compiled program should take."""
+    longest = -(-plan.num_steps // _PROGRESS_UPDATES) if progress else plan.num_steps
+    if longest * num_seeds <= _FEW_TRANSITIONS:
+        return longest
+    state = jax.eval_shape(lambda: begin(key, learner.init(), simulator))
+
+    def step(state: RunState) -> Any:
+        drawn = jax.tree.map(lambda leaf: leaf[0], simulator.draw(key, jnp.zeros(1, jnp.int32)))
+        return learner.update(state.learner, simulator.step(state.simulator, drawn, state.learner)[1])
+
+    work = 100 + count_work(jax.make_jaxpr(step)(state).jaxpr)
+    return max(1, min(longest, int(_SEGMENT_WORK / work / num_seeds)))
+
+
+@partial(jax.jit, static_argnames="num_seeds")
+def first_state(
+    key: jax.Array, learner: Learner, simulator: Simulator, start: Any, num_seeds: int
+) -> RunState:
+    """So that the first segment is a continued run like the others, and shares their program."""
+    start = learner.init() if start is None else start
+    return jax.vmap(lambda seed: begin(jax.random.fold_in(key, seed), start, simulator))(
+        jnp.arange(num_seeds, dtype=jnp.int32)
+    )
+
+
+def _even_part(total: int, most: int) -> int:
+    """At most `most`, and if possible a divisor of `total`, which leaves no shorter last part to compile."""
+    fewest = -(-total // most)
+    return next(
+        (total // count for count in range(fewest, min(4 * fewest, fewest + 10**4)) if total % count == 0),
+        most,
+    )
+
+
+def in_segments(
+    advance: Callable[[Any, Plan], Any], state: Any, plan: Plan, steps: int, progress: bool
+) -> tuple[RunState, Any]:
+    every, done, histories, bar = plan.record_every, 0, [], None
+    stride = (
+        every * _even_part(plan.num_steps // every, steps // every)
+        if steps >= every
+        else _even_part(every, steps)
+    )
+    if progress:
+        from tqdm.auto import tqdm
+
+        bar = tqdm(total=plan.num_steps, unit="step", unit_scale=True)
+    with contextlib.nullcontext() if bar is None else bar:
+        while (left := plan.num_steps - done) > 0:
+            length = min(left, stride if stride >= every else min(stride, every - done % every))
+            state, history = jax.block_until_ready(advance(state, Plan(length, min(every, length))))
+            if (done + length) // every > done // every:
+                histories.append(history)
+            done += length
+            if bar is not None:
+                bar.update(length)
+    return state, jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *histories)

@@ -111,7 +111,7 @@ def exact_optimum(rows, reward, policy, limit=1e50):
 
 
 def optimal_value(transition, reward, discount, temperature=None, start=0):
-    """Howard's policy iteration, or its soft form, on [S * A, S] with direct solves, from values of this slope."""
+    """Howard's policy iteration, or its soft form, on [S * A, S], from values that rise by `start`."""
     transition, (num_states, num_actions) = sp.csr_array(transition), reward.shape
     value, discount = start * np.arange(num_states, dtype=float), np.broadcast_to(discount, num_states)
     for _ in range(200):

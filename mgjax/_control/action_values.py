@@ -108,7 +108,7 @@ def _towards_end(operator: Operator, gains: Any, value: Any, best: Any) -> Any:
                 new.any(),
             )
 
-        # What cannot reach the end heads, last, for states that are worth nothing, where a loop loses nothing.
+        # What cannot reach the end heads for states that are worth 0, where a loop loses nothing.
         start = state[0], state[1] | (stage == 3) & (abs(value) <= widest), ~state[1].all()
         return while_loop(lambda state: state[2], settle, start, together=True)[:2]
 

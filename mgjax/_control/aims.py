@@ -35,7 +35,7 @@ class Aim:
     unit: Leaf
     leak: Leaf  # the least of any row; 0 if it is too small to prove anything
     careful: Leaf
-    bonus: Leaf | None = None
+    bonus: Leaf = None
     enough: Leaf | None = None  # an error bound that would meet the tolerance
     of_errors: Leaf = np.False_
     keeps_policy: bool = static(default=False)  # whether the last policy is returned, and not the greedy one
@@ -129,7 +129,7 @@ def error_problem(bellman: Bellman, aim: Aim, backup: Backup, policy: Any) -> tu
 
 
 def error_bounds(aim: Aim, backup: Backup) -> Any:
-    """From a backup of the error problem: its value if that is proved large enough, and otherwise infinity."""
+    """The value in a backup of the error problem if it is proved large enough, and otherwise infinity."""
     xp = namespace(backup.residual)
     # The backup's residual has 4·slack added, as `inspect` aims high.
     proved = (backup.residual - 3 * backup.slack <= aim.bonus).all()
@@ -139,7 +139,7 @@ def error_bounds(aim: Aim, backup: Backup) -> Any:
 def proof_of(
     bellman: Bellman, aim: Aim, backup: Backup, policy: Any, bounds: Any, count: Any, status: Any
 ) -> Proof:
-    """The value of a backup, with these bounds. Its scale is that of the policy's chain, or of one that ties."""
+    """A backup's value with these bounds. Its scale is that of the policy's chain, or of a tied one's."""
     xp, tolerance, paid = namespace(bounds), aim.tolerance, bellman.paid_under(policy, bellman.reward)
     scale = xp.maximum(abs(backup.value[0]) - bounds, abs(paid) / MARGIN)
 

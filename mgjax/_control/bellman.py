@@ -30,7 +30,7 @@ class Bellman:
 
     operator: Operator
     reward: Leaf  # -inf where forbidden
-    temperature: Leaf | None
+    temperature: Leaf  # None for the hard maximum
 
     @property
     def allowed(self) -> Any:

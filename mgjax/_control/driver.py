@@ -48,7 +48,7 @@ class Stepper(Protocol):
 
 class Aim(Protocol):
     def inspect(self, bellman: Bellman, value: Pair, policy: Any) -> tuple[Backup, Any, Any]:
-        """The backup of a value, the residual that each state may keep, and the size of those that are over."""
+        """A value's backup, the residual that each state may keep, and the largest one that is more."""
 
 
 def begin(bellman: Bellman, aim: Aim, value: Pair, policy: Any, memory: Any) -> Progress:

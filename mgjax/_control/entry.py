@@ -54,7 +54,7 @@ class Optimum:
 
     @property
     def method(self) -> Any:
-        """The name of the method that evaluated the last policy, such as "multigrid". Read it outside `jit`."""
+        """The method that evaluated the last policy, such as "multigrid". Read it outside `jit`."""
         return method_name(self.method_code)
 
 
@@ -198,14 +198,14 @@ def _optimise(
 
 
 @contextlib.contextmanager
-def _watching(progress: bool, callback: Callback | None) -> Iterator[Callable[[Progress, Any], None] | None]:
+def _watching(progress: bool, callback: Callback | None) -> Iterator[Callable[[Any, Progress], None] | None]:
     bar, settings = None, np.geterr()
     if progress:
         from tqdm.auto import tqdm
 
         bar = tqdm(unit="iteration")
 
-    def watch(now: Progress, unit: Any) -> None:
+    def watch(unit: Any, now: Progress) -> None:
         if bar is not None:
             bar.set_postfix(residual=float(abs(now.backup.residual).max() * unit), refresh=False)
             bar.update(max(int(now.iterations) - bar.n, 0))

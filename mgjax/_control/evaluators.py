@@ -39,7 +39,7 @@ class HostEvaluator:
         if task.start is not None and abs(left := task.rhs - chain @ task.start[0]).max() <= task.atol:
             return Refined(task.start, abs(left), 0, Status.CONVERGED), progress.method, None
         if last is None or not np.array_equal(policy, progress.policy):
-            last = HostSolver(chain, self.hierarchy, last and last.current)
+            last = HostSolver(chain, self.hierarchy, last.current if last else None)
         for solver in last:
             result = refine(chain, solver, task, CYCLES_PER_POLICY)
             if result.status in (Status.CONVERGED, Status.ROUNDING):
@@ -49,7 +49,7 @@ class HostEvaluator:
 
 @pytree
 class CompiledEvaluator:
-    """One hierarchy follows all policies, so nothing compiles anew. Its memory is that hierarchy's numbers."""
+    """One hierarchy follows all policies, so nothing compiles anew. Its memory is that one's numbers."""
 
     recipe: Recipe
 

@@ -34,7 +34,7 @@ DEEP = 1e-10
 
 @pytree
 class LookAhead:
-    """Fast sweeps, which carry news further than one greedy step. A hard one solves its self-loops exactly."""
+    """Fast sweeps, which carry news further than one greedy step. A hard one solves its self-loops."""
 
     weights: AnyMatrix
     step: Leaf

@@ -1,4 +1,4 @@
-"""A decision process at discount 1, rewritten so that no loop is free and every state can end. On the host."""
+"""A decision process at discount 1, rewritten so that no loop is free. On the host."""
 
 import numpy as np
 import scipy.sparse as sp
@@ -54,8 +54,8 @@ class Reduction:
     """The same states, with each end component that pays nothing turned into a single choice.
 
     In such a component the Bellman equation has many solutions, and a greedy policy can loop. So its members
-    become a binary tree, and moves into it go to the root. An action that stayed inside now stops, and two new
-    actions hand the choice to either child. The root's value is then the component's.
+    become a binary tree, and moves into it go to the root. An action that stayed inside now stops, and two
+    new actions hand the choice to either child. The root's value is then the component's.
     """
 
     def __init__(self, original: Bellman) -> None:
@@ -64,7 +64,7 @@ class Reduction:
         labels, self.inside = end_components(self.graph, (original.reward == 0) & (operator.leak == 0))
         self.member, self.root = self.inside.any(axis=0), None
         if original.temperature is not None:
-            # With a bonus for entropy a loop is free only if it offers no choice, and is then as good as the end.
+            # With a bonus for entropy a loop is free only if it offers no choice. It then counts as the end.
             choosing = self.member & (original.allowed.sum(axis=0) > 1)
             if choosing.any():
                 raise EndlessError(

@@ -1,6 +1,7 @@
 """One control problem, solved on the host or compiled, under the criterion that its discount calls for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -87,13 +88,13 @@ def solve_on_host(
     problem: Problem,
     stepper: Stepper | None,
     hierarchy: Hierarchy | None,
-    watch: Callable[[Progress, Any], None] | None,
+    watch: Callable[[Any, Progress], None] | None,
     stride: int,
     tolerated: tuple[type[Exception], ...],
 ) -> Result:
-    """`stepper` is None for policy iteration. `watch` is also given the unit."""
+    """`stepper` is None for policy iteration. `watch` is given the unit first."""
     bellman, aim, status = _pose(problem)
-    watching = watch and (lambda progress: watch(progress, aim.unit))
+    watching = None if watch is None else partial(watch, aim.unit)
     try:
         if status != Status.CONVERGED:
             outcome = unsolved(bellman, status)

@@ -1,4 +1,7 @@
-"""Value iteration and modified policy iteration: sweeps of a correction δ, whose rewards are the advantages."""
+"""Value iteration and modified policy iteration.
+
+Both sweep a correction δ to the value, whose rewards are the advantages.
+"""
 
 from functools import partial
 from typing import Any

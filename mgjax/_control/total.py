@@ -141,7 +141,7 @@ class Total:
         return end.backup.value, end.backup.policy, end.iterations
 
     def _bound_by_plateaus(self, bellman: Bellman, aim: Aim, policy: Any, found: Any) -> tuple[Any, Any]:
-        """The policy's value and a bound, where tied actions let a policy dawdle for longer than float64 can count.
+        """The policy's value and a bound, where ties let a policy dawdle for longer than float64 can count.
 
         The policy's own value is a lower limit. It is the optimum if every other action is clearly worse.
         Otherwise, free moves within each plateau of equal values can only raise the optimum, and they turn
@@ -170,7 +170,7 @@ class Total:
                 break
         return own.value, bounds
 
-    def _check_dead_ends(self, bellman: Bellman, safe: np.ndarray, doomed: np.ndarray) -> None:
+    def _check_dead_ends(self, bellman: Bellman, safe: np.ndarray, doomed: Any) -> None:
         """States that cannot be sure to end are worth -inf, if every loop among them loses reward."""
         moves = bellman.operator.weights.lengths.reshape(safe.shape) > 0
         if not (bellman.allowed & ~doomed & (moves | (bellman.reward != 0))).any():

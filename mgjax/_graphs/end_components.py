@@ -35,7 +35,7 @@ def _discard(graph: HostMatrix, usable: np.ndarray, rows: np.ndarray) -> None:
 
 
 def end_components(graph: HostMatrix, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The maximal end components under the usable actions: each state's label, and the actions inside them."""
+    """The maximal end components under the usable actions: each state's label, and the actions inside."""
     size, moves = graph.shape[1], graph.lengths.reshape(usable.shape) > 0
     inside, labels = usable & moves, np.arange(size)
     while inside.any():

@@ -30,7 +30,7 @@ def _(size: int, batched: Any, flag: jax.Array) -> tuple[jax.Array, bool]:
 
 @jax.custom_batching.custom_vmap
 def in_batch(flag: jax.Array) -> jax.Array:
-    """`flag` under `vmap`, and otherwise True. Code that `batch_any(flag)` guards then masks only in a batch."""
+    """`flag` under `vmap`, and otherwise True: the mask for code that `batch_any(flag)` guards."""
     return jnp.ones_like(flag)
 
 

@@ -19,7 +19,7 @@ _HOST_TYPES = (np.ndarray, np.generic, int, float)
 
 
 def on_device(tree: Any) -> bool:
-    """Whether it holds JAX arrays or tracers. A tuple, such as a loop's state, is judged by its first member."""
+    """Whether it holds JAX arrays or tracers. A loop's state, a tuple, is judged by its first member."""
     while isinstance(tree, tuple):
         tree = tree[0]
     return not isinstance(tree, _HOST_TYPES) and any(

@@ -25,7 +25,7 @@ def linear_solve(
     leaves, tree = jax.tree.flatten(parameters)
 
     def flat(action: Action) -> Action:
-        return lambda leaves, vector, transposed: action(tree.unflatten(leaves), vector, transposed)
+        return lambda leaves, vector, transposed: action(jax.tree.unflatten(tree, leaves), vector, transposed)
 
     return _primitive.bind(rhs, *leaves, multiply=flat(multiply), solve=flat(solve), transposed=transposed)
 
@@ -69,7 +69,7 @@ def _batch(
 
     def mapped(action: Action) -> Action:
         def batched(leaves: Any, vector: jax.Array, transposed: bool) -> jax.Array:
-            return jax.vmap(lambda *both: action(*both, transposed), (list(axes[1:]), 0))(
+            return jax.vmap(lambda own, member: action(own, member, transposed), (list(axes[1:]), 0))(
                 list(leaves), vector
             )
 

@@ -7,6 +7,7 @@ With u = 1, g is the leak. Where that is zero or tiny, u counts the moves until 
 states alike. Where that is too coarse for the small ones, a second barrier is found that follows the scale.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ class Sensitivity(NamedTuple):
 def measure_sensitivity(operator: Operator, solver: Solver, horizon: Horizon, max_cycles: Any) -> Sensitivity:
     """From the barrier that bounds all states alike."""
     xp, diagonal = namespace(operator.diagonal), operator.diagonal
-    plain = MARGIN / operator.leak.min()  # type: ignore[union-attr]
+    plain = MARGIN / operator.leak.min()
     needed = ~(plain <= 2 * Horizon.LONG.value)
     if horizon != Horizon.UNBOUNDED or (xp is np and not needed):
         return Sensitivity(plain, plain, xp.int32(0), xp.asarray(Status.CONVERGED))
@@ -60,7 +61,7 @@ def measure_sensitivity(operator: Operator, solver: Solver, horizon: Horizon, ma
 
 
 def raise_scale(operator: Operator, sizes: Any, scale: Any, enough: Any, max_sweeps: Any) -> Any:
-    """A lower limit on A⁻¹·sizes, improved by Jacobi sweeps until it is `enough`. With actions, on the best's."""
+    """A lower limit on A⁻¹·sizes, or with actions on its maximum, swept until it is `enough`."""
     xp = namespace(scale)
 
     def sweep(state: Any) -> Any:
@@ -89,7 +90,7 @@ class _State(NamedTuple):
 
 
 class _Prover:
-    """Four solves, of which the first usually does it all: the value, the scale, a barrier, the value again."""
+    """Up to four solves: the value, the scale, a barrier, and the value again. The first usually does."""
 
     def __init__(
         self,
@@ -107,6 +108,7 @@ class _Prover:
             unit,
             tolerance,
         )
+        self.hands_over: Callable[[float], bool] | None = None
         self.system = operator.T if transposed else operator
         self.weight = sensitivity.backward if transposed else sensitivity.forward
         # A residual of this share of a smooth vector causes an error of about that vector.
@@ -147,6 +149,8 @@ class _Prover:
         enough = state.proof.bounds / self.tolerance.before_rounding(self.tolerance.state_rtol)
         sweeps = self.xp.where(self.sign == 0, SCALE_SWEEPS, 0)
         scale = raise_scale(self.system, abs(self.rhs), state.proof.scale, enough, sweeps)
+        if self.hands_over and result.status == Status.CONVERGED and self.hands_over((scale < enough).mean()):
+            return state._replace(proof=state.proof._replace(status=Status.STALLED))
         return state._replace(proof=state.proof._replace(scale=scale))
 
     def is_unproved(self, state: _State) -> Any:
@@ -227,8 +231,12 @@ def prove(
     guess: Any,
     unit: Any,
     tolerance: Tolerance,
+    hands_over: Callable[[float], bool] | None = None,
 ) -> Proof:
-    """Solve A·x = rhs, or Aᵀ·x = rhs if the solver is transposed, to the tolerance. All is in units of `unit`."""
+    """Solve A·x = rhs, or Aᵀ·x = rhs if the solver is transposed, to the tolerance, in units of `unit`.
+
+    On the host, `hands_over` may end it after the first solve, given the share of states still unproved.
+    """
     xp, prover = namespace(rhs), _Prover(operator, solver.transposed, sensitivity, rhs, unit, tolerance)
     zeros, everywhere, start = xp.zeros_like(rhs), xp.ones(rhs.shape, bool), None
     if guess is not None:
@@ -242,6 +250,7 @@ def prove(
         Stage(lambda state: state.proof.status == Status.CONVERGED, lambda _: first, prover.record_value)
     ]
     if tolerance.state_rtol is not None:
+        prover.hands_over = hands_over
         stages += [
             Stage(prover.is_unproved, prover.scale_task, prover.record_scale),
             Stage(prover.is_unproved, prover.barrier_task, prover.record_barrier),

@@ -1,6 +1,6 @@
 """Which solvers to try on the host, from the structure of the chain.
 
-Costs are rough times in nanoseconds on one core. Only their ratios matter, and only to within a factor of two.
+Costs are rough times in nanoseconds on one core. Only their ratios matter, to within a factor of two.
 """
 
 from collections.abc import Iterator
@@ -37,8 +37,10 @@ HOST_PLAN = Plan(coarsest_size=2500, least_eliminated=0.2, reduction=3.0, reusab
 SHORT_HORIZON = 0.03
 # Once multigrid has stalled, a sparse LU is worth this long a wait.
 MAX_LU_COST = 1e11
-# Past this size a sparse LU seldom beats multigrid, so its cost is not even estimated until multigrid is slow.
+# Past this size a sparse LU seldom beats multigrid, so its cost is estimated only if multigrid is slow.
 LU_SIZE = 30_000
+# Values span many orders of magnitude if the first bound is too coarse for this share of the states.
+WIDE = 0.4
 
 
 class Structure:
@@ -48,6 +50,7 @@ class Structure:
         self.operator, self.graph, self.size = operator, operator.weights.to_scipy(), operator.size
         self.krylov_cost = 1.5e6 + 50 * self.graph.nnz + 100 * self.size
         self.multigrid_cost = 7e6 + 200 * self.graph.nnz + 900 * self.size
+        self.wide = False
         self.dense_cost = 0.03 * self.size**3 + 10 * self.size**2
 
     @cached_property
@@ -113,9 +116,17 @@ class Structure:
             + 5 * (widths.sum() + separator**3)
         )
 
+    def prefers_lu(self, unproved: float) -> bool:
+        """Whether a sparse LU beats more cycles, when this share of the states is too small for the bound.
+
+        Multigrid needs some cycles for each order of magnitude that the values span. An LU does not.
+        """
+        self.wide = unproved > WIDE and self.sparse_cost <= 4 * self.multigrid_cost
+        return self.wide
+
     @cached_property
     def relaxes_fast(self) -> bool:
-        """Whether the horizon is short, or the chain may mix fast: it spreads out, or gathers in a few states."""
+        """Whether the horizon is short, or the chain may mix fast by spreading out or by gathering."""
         operator, (rows, columns, weights) = self.operator, self.sample
         if (operator.leak >= SHORT_HORIZON * operator.diagonal).all():
             return True
@@ -129,13 +140,13 @@ class Structure:
 
 
 def candidates(
-    operator: Operator, given: Hierarchy | None = None, like: Solver | None = None
+    structure: Structure, given: Hierarchy | None = None, like: Solver | None = None
 ) -> Iterator[Solver]:
-    """Solvers for the operator, the likeliest to be fastest first. Each is set up only when it is reached.
+    """Solvers for a chain, the likeliest to be fastest first. Each is set up only when it is reached.
 
     `like` is the solver that served a similar chain, such as the last policy's.
     """
-    structure = Structure(operator)
+    operator = structure.operator
     if given is not None and _covers(given, structure.graph):
         yield replaced(
             _iterative(refresh(unpack_default(given.levels), _for_cycles(operator)), 3, given.schedule),
@@ -157,7 +168,10 @@ def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iter
         yield direct
         return
     if like is None or like.method != Method.SPARSE_LU:
-        yield from _multigrid(operator, structure, like)
+        for solver in _multigrid(operator, structure, like):
+            yield solver
+            if structure.wide:
+                break
     if structure.sparse_cost <= MAX_LU_COST:
         yield Direct(SparseFactors.of(operator), Method.SPARSE_LU)
     else:
@@ -167,7 +181,7 @@ def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iter
 
 
 def _multigrid(operator: Operator, structure: Structure, like: Any) -> Iterator[Solver]:
-    """First on an occupancy from a few sweeps. Where flows collide or wells are deep, it needs the true one."""
+    """First on an occupancy from a few sweeps. Colliding flows and deep wells need the true one."""
     finest, refreshed = (
         _for_cycles(operator),
         like is not None and like.method == Method.MULTIGRID and like.weighted,
@@ -215,7 +229,7 @@ def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct
 
 
 def _for_cycles(operator: Operator) -> Operator:
-    short = operator.leak.min() * Horizon.SHORT.value >= 1  # type: ignore[union-attr]
+    short = operator.leak.min() * Horizon.SHORT.value >= 1
     # A chain this thin is mostly eliminated, which in float64 takes one cycle.
     return astype(operator, np.float32) if short and operator.weights.size > 2 * operator.size else operator
 
@@ -228,7 +242,7 @@ def _krylov(operator: Operator) -> Iterative:
     """Sweeps, and the constant that cancels their mean residual: a hierarchy with one coarse state."""
     size, ones = operator.size, np.ones_like(operator.diagonal)
     finest = replaced(aggregating(operator, np.zeros(size, np.int32), ones / size, ones), relax=Jacobi(0.95))
-    leak = operator.leak.mean(keepdims=True)  # type: ignore[union-attr]
+    leak = operator.leak.mean(keepdims=True)
     coarsest = Level(
         Operator(HostMatrix(sp.csr_array((1, 1), dtype=leak.dtype)), leak, leak),
         Jacobi(),
@@ -239,5 +253,5 @@ def _krylov(operator: Operator) -> Iterative:
 
 def _covers(hierarchy: Hierarchy, graph: sp.csr_array) -> bool:
     """Whether a default hierarchy has a place for each of the graph's edges."""
-    layout = hierarchy.levels[0].operator.weights.layout  # type: ignore[union-attr]
+    layout = hierarchy.levels[0].operator.weights.layout
     return (layout.to_scipy(np.ones(layout.size)) * with_data(graph, np.ones(graph.nnz))).nnz == graph.nnz

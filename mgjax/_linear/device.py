@@ -39,9 +39,9 @@ class Recipe:
             return cls(hierarchy, dynamics.horizon, rescued)
         if table.pattern is None:
             raise ValueError(
-                f"A model of {size:,} states whose graph is traced needs a hierarchy: the limit for a dense solve "
-                f"is {MAX_DENSE_SOLVE:,}. Close over the model in place of passing it as an argument, or call "
-                "build_hierarchy once, outside jit and vmap, and pass that."
+                f"A model of {size:,} states whose graph is traced needs a hierarchy: the limit for a dense "
+                f"solve is {MAX_DENSE_SOLVE:,}. Close over the model in place of passing it as an argument, "
+                "or call build_hierarchy once, outside jit and vmap, and pass that."
             )
         return cls(following_hierarchy(dynamics), dynamics.horizon, rescued)
 
@@ -52,11 +52,12 @@ class Recipe:
 
     def stored_numbers(self) -> Any:
         """Those of a hierarchy that follows the model, for the first `set_up` of a series to start from."""
-        follows = self.hierarchy is not None and self.hierarchy.follows
-        return numbers_of(astype(self.hierarchy.levels, self.dtype)) if follows else None  # type: ignore[union-attr]
+        if self.hierarchy is None or not self.hierarchy.follows:
+            return None
+        return numbers_of(astype(self.hierarchy.levels, self.dtype))
 
     def set_up(self, operator: Operator, previous: Any = None) -> Any:
-        """The numbers that `solver` needs. The positions stay out, so that a batch of models can share them."""
+        """The numbers that `solver` needs. The positions stay out, so that a batch can share them."""
         if self.hierarchy is None:
             check_memory(
                 24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy"

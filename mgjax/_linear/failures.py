@@ -29,8 +29,8 @@ ENDLESS = {
     ),
 }
 _NOT_FINITE = (
-    "What it was given to differentiate is NaN or infinite, so the fault lies in your function of the result. "
-    "If that takes the logarithm of a soft policy, use log_policy in its place."
+    "What it was given to differentiate is NaN or infinite, so the fault lies in your function of the "
+    "result. If that takes the logarithm of a soft policy, use log_policy in its place."
 )
 
 
@@ -66,11 +66,15 @@ def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
             Status.STALLED: f"Every method that fits this model stalled: lower the discount, or {looser}.",
             Status.ROUNDING: (
                 "The rounding of float64 limits the proof, because episodes are very long or rewards nearly "
-                f"cancel: {looser}, or lower the discount. If every value is nearly 0, add a constant to the reward."
+                f"cancel: {looser}, or lower the discount. If every value is nearly 0, add a constant to "
+                "the reward."
             ),
             Status.PRECISION: f"{dtype} cannot hold the answer so precisely: {looser}{wider}.",
             Status.RANGE: f"The answer is out of the range of {dtype}: rescale the reward{wider}.",
         }[np.int32(status)]
-        return f"{job} did not converge: after {count} {steps} {gap}. {remedy} With throw=False the best value is returned."
+        return (
+            f"{job} did not converge: after {count} {steps} {gap}. {remedy} With throw=False the best value "
+            "is returned."
+        )
 
     return describe

@@ -12,7 +12,7 @@ from mgjax._jax.precise import Precise, exact
 from mgjax._jax.programs import Bits, in_float64, on_host, redo_on_host, suits_host
 from mgjax._jax.pytree import Leaf, is_traced, pytree, replaced, static
 from mgjax._linear.bounds import measure_sensitivity, prove
-from mgjax._linear.choice import candidates
+from mgjax._linear.choice import Structure, candidates
 from mgjax._linear.device import Recipe
 from mgjax._linear.elimination import prove_by_elimination
 from mgjax._linear.solvers import Solver
@@ -60,7 +60,7 @@ def check_model(dynamics: Dynamics, operator: Operator) -> Any:
 def _pose(
     operator: Operator, closed: Any, status: Any, rhs: Any, transposed: bool
 ) -> tuple[Any, Any, Any, Any]:
-    """The right-hand side in a solve's units, the unit, a status, and the first state with no finite answer."""
+    """The right-hand side in a solve's units, the unit, a status, and a state with no finite answer."""
     xp, size = namespace(rhs), largest(abs(rhs))
     status = xp.where((status == Status.CONVERGED) & ~xp.isfinite(size), Status.NOT_FINITE, status)
     culprit = xp.int32(0)
@@ -86,7 +86,8 @@ class HostSolver:
     def __init__(
         self, operator: Operator, hierarchy: Hierarchy | None = None, like: Solver | None = None
     ) -> None:
-        self.operator, self._remaining = operator, candidates(operator, hierarchy, like)
+        self.operator, self._structure = operator, Structure(operator)
+        self._remaining, self._given = candidates(self._structure, hierarchy, like), hierarchy is not None
         self.current: Solver | None = None
 
     def __iter__(self) -> Iterator[Solver]:
@@ -114,6 +115,9 @@ class HostSolver:
                 )
             sensitivity = measure_sensitivity(operator, solver, Horizon.UNBOUNDED, tolerance.limit - spent)
             sensitivity = sensitivity._replace(cycles=sensitivity.cycles + spent)
+            hands_over = (
+                self._structure.prefers_lu if solver.method == Method.MULTIGRID and not self._given else None
+            )
             proof = prove(
                 operator,
                 solver.transpose() if transposed else solver,
@@ -122,6 +126,7 @@ class HostSolver:
                 guess,
                 unit,
                 tolerance,
+                hands_over,
             )
             best, spent = (proof, solver.method), proof.count
             hopeless = proof.status == Status.ROUNDING and tolerance.rtol < _ELIMINATION_ERROR * rhs.size

@@ -33,7 +33,7 @@ class Solver(Protocol):
 
     @property
     def patience(self) -> int:
-        """It has stalled once this many calls in a row have not brought the residual to `pace` times itself."""
+        """It has stalled once this many calls in a row have not cut the residual by the factor `pace`."""
 
     @property
     def pace(self) -> float: ...

@@ -135,7 +135,7 @@ def round_answer(
 
 
 def _rounded(number: Any, unit: Any, dtype: np.dtype, up: bool = False) -> tuple[Any, Any]:
-    """number·unit rounded to a dtype: in the solve's units, and in that dtype. `up` is for positive numbers."""
+    """number·unit rounded to a dtype: in the solve's units, and in that dtype. `up` needs it positive."""
     xp, limits = namespace(number), np.finfo(dtype)
     number = number * (1 + 2 * float(limits.eps)) if up else number
     if xp is np:

@@ -43,7 +43,7 @@ def as_floats(array: Any, name: str) -> Any:
     return jnp.asarray(array, float_dtype()) if is_traced(array) else as_numpy(array, name)
 
 
-def require(valid: np.ndarray, describe: Callable[[tuple[int, ...]], str]) -> None:
+def require(valid: Any, describe: Callable[[tuple[int, ...]], str]) -> None:
     """Raise with the description of the first place where `valid` is false."""
     if not np.asarray(valid).all():
         raise ValueError(describe(tuple(map(int, np.unravel_index(np.argmin(valid), np.shape(valid))))))
@@ -58,7 +58,7 @@ def at(index: tuple[int, ...]) -> str:
 
 
 def rounding_of(given: Any) -> float:
-    """The spacing of the numbers just above 1 in the dtype that the user gave, or the coarsest of a list's."""
+    """The spacing of the numbers just above 1 in the dtype given, or in the coarsest of a list's."""
     if isinstance(given, list | tuple):
         parts = given if given and np.ndim(getattr(given[0], "shape", 0)) else given[:1]
         return max(map(rounding_of, parts), default=_FLOAT64_ROUNDING)
@@ -132,7 +132,7 @@ def read_vector(vector: Any, name: str, num_states: int, finite: bool = False) -
     return vector
 
 
-def check_row_sums(sums: np.ndarray, valid: np.ndarray, transposed: bool = False, name: str = "sums") -> None:
+def check_row_sums(sums: Any, valid: np.ndarray, transposed: bool = False, name: str = "sums") -> None:
     """`sums` is [S] or [S, A]; `transposed` says that the columns sum to 1."""
 
     def describe(index: tuple[int, ...]) -> str:

@@ -149,7 +149,7 @@ def _normalise(
     """Each row's normaliser and chance of ending, and its total, which is NaN if the row is invalid.
 
     Missing mass ends the episode if it is more than the `rounding` of the user's dtype explains. Under
-    differentiation the chance of ending is 1 - sum, so the derivative in a probability is that of (I - γP)⁻¹r.
+    differentiation the chance of ending is 1 - sum, so derivatives are those of (I - γP)⁻¹r.
     """
     (high, low), lengths = _row_sums(matrix, rounding)
     xp = namespace(high)

@@ -118,7 +118,7 @@ def following_hierarchy(
         weights, leak = own.weights.to_scipy(), own.leak
     positions = with_data(typical, np.full(typical.nnz, PLACEHOLDER))
     operator = Operator.from_weights(HostMatrix(weights + positions).without_loops(), leak)
-    # A large model gains more from having fewer levels than it loses by larger aggregates or a larger inverse.
+    # A large model gains more from having fewer levels than it loses by larger aggregates and inverses.
     coarsest_size = int(
         np.clip(2 ** (operator.size // 320).bit_length() // 2, DEVICE_PLAN.coarsest_size, 512)
     )

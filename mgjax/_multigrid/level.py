@@ -34,8 +34,8 @@ class Galerkin:
     """
 
     places: Leaf
-    first_steps: Leaf | None = None
-    second_steps: Leaf | None = None
+    first_steps: Leaf = None
+    second_steps: Leaf = None
 
 
 @pytree
@@ -45,10 +45,10 @@ class Level:
     restrictor: Any = None
     interpolator: Any = None
     inverse: Any = None  # on the coarsest level, if that is solved directly: it has `@` and `T`
-    occupancy: Leaf | None = None  # weights the K-cycle's inner product
+    occupancy: Leaf = None  # weights the K-cycle's inner product
     reversal: Reversal | None = None
     galerkin: Galerkin | None = None
-    counts: Leaf | None = None  # the states, the nonzeros and the transfers' nonzeros, without padding
+    counts: Leaf = None  # the states, the nonzeros and the transfers' nonzeros, without padding
     twice: bool | None = static(default=None)  # whether a K-cycle visits the next level twice, if decided
 
     @property

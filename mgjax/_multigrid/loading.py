@@ -15,7 +15,7 @@ CLOSE = 0.01
 
 def load(target: Padded, operator: Operator) -> Operator:
     """`operator` in this layout. An entry that has no place there becomes a self-loop."""
-    layout, values = operator.weights.layout, operator.weights.values  # type: ignore[union-attr]
+    layout, values = operator.weights.layout, operator.weights.values
     if isinstance(layout, Dense):
         rows, columns = target.coordinates(jnp)
         weights = take(values, rows * operator.size + columns)

@@ -167,7 +167,7 @@ def unpack_default(levels: Sequence[Level]) -> tuple[Level, ...]:
     """The transfers and the occupancy, on the host, for `refresh` to fill in the rest."""
     result = []
     for level in levels:
-        size, blank = int(np.asarray(level.counts)[0]), Operator(None, None, None)  # type: ignore[arg-type]
+        size, blank = int(np.asarray(level.counts)[0]), Operator(None, None, None)
         occupancy = np.asarray(level.occupancy)[:size]
         if isinstance(level.relax, FineRelaxation):
             result.append(eliminating(blank, np.asarray(level.relax.fine)[:size], occupancy))

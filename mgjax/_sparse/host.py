@@ -17,7 +17,7 @@ _SMALL = 20_000
 
 
 class HostMatrix:
-    """It never changes the array that it is given. That may be CSC, which is how a transpose costs nothing."""
+    """It never changes the array that it is given. That may be CSC, so that a transpose costs nothing."""
 
     fuses = False
 

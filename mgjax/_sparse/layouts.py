@@ -66,7 +66,7 @@ sum_slots.defjvp(lambda axis, terms, tangents: (sum_slots(*terms, axis), tangent
 
 @pytree
 class Dense:
-    """Every entry. Rows are numbered action by action, but lie in memory state by state, as users give them."""
+    """Every entry. Rows are numbered action by action, but lie in memory state by state, as given."""
 
     shape: tuple[int, int] = static()
 

@@ -22,8 +22,8 @@ class Operator:
     when it is tiny. For a decision process, the leak, the diagonal and Av are all [A, S].
     """
 
-    weights: AnyMatrix
-    leak: Leaf | None  # None for a transpose, whose row sums would cancel
+    weights: Any  # a `Matrix` or a `HostMatrix`
+    leak: Leaf  # None for a transpose, whose row sums would cancel
     diagonal: Leaf
 
     @classmethod
@@ -83,12 +83,12 @@ class Operator:
     def under(self, policy: Any) -> "Operator":
         """The operator of a policy's chain: actions [S], or probabilities [A, S]."""
         shape = (-1, self.size)
-        leak, diagonal = (chosen(policy, part.reshape(shape)) for part in (self.leak, self.diagonal))  # type: ignore[union-attr]
+        leak, diagonal = (chosen(policy, part.reshape(shape)) for part in (self.leak, self.diagonal))
         return Operator(self.weights.under(policy), leak, diagonal)
 
     def is_valid(self) -> Any:
         """Whether the signs that the bound rests on hold. A minimum may skip NaN, but a sum does not."""
-        least = namespace(self.leak).minimum(self.weights.values.min(initial=0), self.leak.min())  # type: ignore[union-attr]
+        least = namespace(self.leak).minimum(self.weights.values.min(initial=0), self.leak.min())
         return (least >= 0) & (self.diagonal.sum() >= 0)
 
     def to_dense(self) -> Any:

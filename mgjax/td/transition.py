@@ -84,8 +84,8 @@ def _check_rounding(steps: np.ndarray, dtype: Any, name: str) -> None:
         lost = abs(steps.astype(dtype) - steps).max(axis=0)
     if (lost > 1e-3 * np.maximum(np.ptp(steps, axis=0), 1)).any():
         raise ValueError(
-            f"{name} loses up to {np.max(lost):g} when it is rounded to {dtype}, which is too much beside its "
-            "spread. Shift the observations towards 0, or enable jax_enable_x64."
+            f"{name} loses up to {np.max(lost):g} when it is rounded to {dtype}, which is too much beside "
+            "its spread. Shift the observations towards 0, or enable jax_enable_x64."
         )
 
 

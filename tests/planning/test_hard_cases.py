@@ -262,7 +262,7 @@ def test_a_callback_runs_in_the_callers_mode():
 
 def test_each_remedy_works():
     mrp = problems.swirl(30, 0.999)
-    with pytest.raises(RuntimeError, match="float32 cannot hold.*raise state_rtol.*jax_enable_x64"):
+    with pytest.raises(RuntimeError, match=r"float32 cannot hold.*raise state_rtol.*jax_enable_x64"):
         mg.evaluate(mrp, state_rtol=1e-9)
     assert mg.evaluate(mrp, state_rtol=None).converged
     with pytest.raises(RuntimeError, match="out of the range of float32: rescale the reward"):
@@ -274,5 +274,5 @@ def test_each_remedy_works():
         assert mg.evaluate(problems.swirl(30, 0.999), state_rtol=1e-9).converged
         assert mg.evaluate(mg.MRP([[1]], [1e38], 0.9)).converged
         assert mg.evaluate(mrp_of(cancelling)).converged
-        with pytest.raises(RuntimeError, match="rounding of float64 limits the proof.*raise rtol"):
+        with pytest.raises(RuntimeError, match=r"rounding of float64 limits the proof.*raise rtol"):
             mg.evaluate(mrp_of(cancelling), rtol=1e-16)

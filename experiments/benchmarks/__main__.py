@@ -1,5 +1,6 @@
 """Time mgjax beside its peers, at rtol 1e-6, and check every answer. Needs the `benchmarks` extra."""
 
+import argparse
 import itertools
 import math
 import platform
@@ -9,12 +10,20 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments.benchmarks import composing, planning
-from experiments.benchmarks.models import CHAINS, DECISION_PROCESSES, OTHER_CHAINS
+from experiments.benchmarks import batches, composing, planning
+from experiments.benchmarks.models import (
+    CHAINS,
+    DECISION_PROCESSES,
+    HARD_CHAINS,
+    HARD_DECISION_PROCESSES,
+    OTHER_CHAINS,
+)
 from experiments.benchmarks.timing import Row
+from experiments.benchmarks.unseen_models import UNSEEN_CHAINS
 from experiments.common import markdown_table, parse_arguments, save
 
 SLOW_MIXING = ["car", "slippery_maze", "two_queues"]
+CONTROL = DECISION_PROCESSES | HARD_DECISION_PROCESSES
 
 
 def _learning(quick: bool) -> Iterable[Row]:
@@ -23,25 +32,33 @@ def _learning(quick: bool) -> Iterable[Row]:
     return learning.measure(quick)
 
 
+def _evaluation(*sizes: int) -> Iterable[Row]:
+    for size in sizes:
+        yield from planning.evaluation(CHAINS | HARD_CHAINS, size)
+        yield from planning.evaluation(UNSEEN_CHAINS, size, "evaluate, unseen kinds")
+
+
 FULL: dict[str, Callable[[], Iterable[Row]]] = {
-    "evaluate": lambda: planning.evaluation(CHAINS, 250_000, "evaluate", pairwise=True),
+    "evaluate": lambda: _evaluation(2500, 25_000, 250_000),
+    "million": lambda: _evaluation(1_000_000),
     "other": lambda: planning.evaluation(OTHER_CHAINS, 250_000, "evaluate, other models"),
-    "million": lambda: planning.evaluation(CHAINS, 1_000_000, "evaluate", fresh=True),
-    "solve": lambda: composing.solve_only(["walk", "grid2", "grid3", "tandem"], 250_000),
+    "control": lambda: (row for size in (10_000, 90_000) for row in planning.control(CONTROL, size)),
     "gradient": lambda: composing.gradient(SLOW_MIXING, 90_000, 3000),
+    "solve": lambda: composing.solve_only(["walk", "grid2", "grid3", "tandem"], 250_000),
     "vmap": lambda: composing.many_rewards(["grid2", "swirl", "maze"], 90_000),
-    "control": lambda: planning.control(list(DECISION_PROCESSES), 90_000),
-    "large-control": lambda: planning.control(["car"], 1_000_000, fresh=True),
+    "small": lambda: (*batches.measure(1000, 20), *batches.measure(200, 200)),
+    "many": lambda: planning.many_models(500),
     "taxi": planning.taxi,
     "growth": lambda: planning.growth(1_000_000),
     "learning": lambda: _learning(False),
 }
 QUICK: dict[str, Callable[[], Iterable[Row]]] = {
-    "evaluate": lambda: planning.evaluation(CHAINS, 90_000, "evaluate"),
-    "solve": lambda: composing.solve_only(["grid2"], 40_000),
+    "evaluate": lambda: planning.evaluation(CHAINS, 25_000),
+    "control": lambda: planning.control(DECISION_PROCESSES, 10_000),
     "gradient": lambda: composing.gradient(["slippery_maze"], 10_000, 1000),
+    "solve": lambda: composing.solve_only(["grid2"], 40_000),
     "vmap": lambda: composing.many_rewards(["grid2"], 10_000),
-    "control": lambda: planning.control(["car", "random_mdp"], 22_500),
+    "small": lambda: batches.measure(1000, 20),
     "taxi": planning.taxi,
     "learning": lambda: _learning(True),
 }
@@ -52,7 +69,7 @@ def _number(value: float) -> str:
 
 
 def report(rows: list[Row]) -> str:
-    header = "case", "peer", "peer, s", "mgjax, s", "of which set-up", "compilation", "speed-up", "note"
+    header = "case", "peer", "peer, s", "mgjax, s", "compilation apart", "speed-up", "note"
     parts = []
     for job in dict.fromkeys(row.job for row in rows):
         group = [row for row in rows if row.job == job]
@@ -61,13 +78,13 @@ def report(rows: list[Row]) -> str:
             [
                 row.case,
                 row.peer,
-                *map(_number, (row.peer_seconds, row.seconds, row.setup_seconds, row.compile_seconds, ratio)),
+                *map(_number, (row.peer_seconds, row.seconds, row.compile_seconds, ratio)),
                 row.note,
             ]
             for row, ratio in zip(group, ratios, strict=True)
         ]
         if len(known := [ratio for ratio in ratios if ratio > 0]) > 1:
-            lines.append(["geometric mean", *[""] * 5, _number(math.exp(np.log(known).mean())), ""])
+            lines.append(["geometric mean", *[""] * 4, _number(math.exp(np.log(known).mean())), ""])
         parts.append(f"### {job}\n\n{markdown_table(header, lines)}")
     return "\n\n".join(parts)
 
@@ -95,16 +112,21 @@ def draw(rows: list[Row], output: Path) -> None:
 
 
 def main() -> None:
-    arguments = parse_arguments(
-        __doc__, lambda parser: parser.add_argument("--only", nargs="+", choices=FULL)
-    )
+    def configure(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--only", nargs="+", choices=[*FULL, "published"])
+        parser.add_argument("--published", type=Path, metavar="FOLDER", help="also time these .npz models")
+
+    arguments = parse_arguments(__doc__, configure)
     jobs = QUICK if arguments.quick else FULL
+    if arguments.published:
+        jobs = jobs | {"published": lambda: planning.published(arguments.published)}
     rows = []
     for row in itertools.chain.from_iterable(
         job() for name, job in jobs.items() if name in (arguments.only or jobs)
     ):
         print(
-            f"{row.job}: {row.case} {row.seconds:.3g} s, {row.peer} {_number(row.peer_seconds)}", flush=True
+            f"{row.job}: {row.case} {row.seconds:.3g} s, {row.peer} {_number(row.peer_seconds)} {row.note}",
+            flush=True,
         )
         rows.append(row)
     device = jax.numpy.zeros(()).device.device_kind

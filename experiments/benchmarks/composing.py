@@ -54,7 +54,7 @@ def _amjax(
                 for count in (2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 32)
             )
         for count, result in iterates:
-            if is_accurate(matrix, reward, discount, np.asarray(result)) and check_agreement(
+            if is_accurate(matrix, reward, 1 / (1 - discount), np.asarray(result)) and check_agreement(
                 name, value, np.asarray(result)
             ):
                 times[name] = warm(lambda form=form, count=count: form(solver, operator, reward, count))[0]
@@ -75,7 +75,6 @@ def solve_only(names: list[str], size: int) -> Iterator[Row]:
             name,
             *peer,
             seconds,
-            0,
             compiling,
             f"{solution.num_cycles} cycles",
         )
@@ -151,7 +150,7 @@ def _gradient(name: str, size: int, max_steps: int) -> Row:
         elif capped:  # a lower limit on the time that it needs
             runs.append((taken, f"lineax {kind.__name__}, stopped unconverged"))
     taken, peer = min(runs, default=(np.nan, "lineax does not converge"))
-    return Row(f"value and policy gradient, {size:,} states", name, peer, taken, seconds, 0, compiling)
+    return Row(f"value and policy gradient, {size:,} states", name, peer, taken, seconds, compiling)
 
 
 def gradient(names: list[str], size: int, max_steps: int) -> Iterator[Row]:
@@ -163,7 +162,7 @@ def gradient(names: list[str], size: int, max_steps: int) -> Iterator[Row]:
 
 def many_rewards(names: list[str], size: int) -> Iterator[Row]:
     for name in names:
-        mrp = models.CHAINS[name](size)
+        mrp = mg.MRP(*models.CHAINS[name](size))
         hierarchy = mg.build_hierarchy(mrp)
         rewards = jax.random.normal(jax.random.key(0), (64, mrp.num_states))
 
@@ -177,4 +176,4 @@ def many_rewards(names: list[str], size: int) -> Iterator[Row]:
             check_agreement(name, value, np.asarray(other))
             for value, other in zip(values, expected, strict=True)
         )
-        yield Row(f"64 rewards under vmap, {size:,} states", name, "64 calls", apart, seconds, 0, compiling)
+        yield Row(f"64 rewards under vmap, {size:,} states", name, "64 calls", apart, seconds, compiling)

@@ -152,7 +152,7 @@ def cases() -> Iterator[Case]:
 def row(name: str, num_seeds: int, num_steps: int, ours: Callable, theirs: Callable, repeats: int) -> Row:
     (seconds, compiling, _), peer_seconds = warm(ours, repeats), warm(theirs, repeats)[0]
     note = f"{seconds / num_seeds / num_steps * 1e9:.0f} ns a transition"
-    return Row("td.run", f"{name}, {num_seeds} seeds", PLAIN, peer_seconds, seconds, 0, compiling, note)
+    return Row("td.run", f"{name}, {num_seeds} seeds", PLAIN, peer_seconds, seconds, compiling, note)
 
 
 def compare(case: Case, num_seeds: int, repeats: int, also_in_bulk: bool) -> Iterator[Row]:

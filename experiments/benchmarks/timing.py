@@ -13,14 +13,13 @@ RTOL = 1e-6
 
 @dataclass
 class Row:
-    """`seconds` is mgjax's whole time without compilation; `setup_seconds` is a part of it."""
+    """`seconds` is mgjax's time. It includes any compilation, unless `compile_seconds` gives that apart."""
 
     job: str
     case: str
     peer: str
     peer_seconds: float
     seconds: float
-    setup_seconds: float = 0
     compile_seconds: float = 0
     note: str = ""
 
@@ -43,14 +42,12 @@ def _work(connection: Any, job: Callable[..., Any], arguments: tuple[Any, ...]) 
         connection.send(message)
 
 
-def in_process(
-    job: Callable[..., Any], *arguments: Any, limit: float = 3600, fresh: bool = False
-) -> list[Any]:
+def in_process(job: Callable[..., Any], *arguments: Any, limit: float = 3600) -> list[Any]:
     """What a generator yields in another process, until it is silent for `limit` seconds.
 
     Its first yield only says that it is ready, and has no limit.
     """
-    context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["experiments.benchmarks.composing", "pyamg"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(sender, job, arguments))

@@ -17,18 +17,14 @@ def evaluate_car() -> np.ndarray:
     car = problems.mountain_car(SIDE)
     # Push the way the car is moving. Velocity is the second axis.
     chain = car.under((np.arange(SIDE**2) % SIDE >= SIDE // 2).astype(int))
-    seconds = []
-    for _ in range(2):
-        start = time.perf_counter()
-        solution = jax.block_until_ready(mg.evaluate(chain))
-        seconds.append(time.perf_counter() - start)
+    start = time.perf_counter()
+    solution = jax.block_until_ready(mg.evaluate(chain))
+    seconds = time.perf_counter() - start
     value = np.asarray(solution.value).reshape(SIDE, SIDE)
     print(f"Mountain car, {SIDE**2:,} states, pushing the way it moves")
     print(f"  value at rest in the valley  {value[SIDE // 4, SIDE // 2]:.6f}")
-    print(f"  proved error bound           {solution.error_bound:.1e}, after {solution.num_cycles} cycles")
-    print(
-        f"  time                         {seconds[1]:.3f} s, after {seconds[0] - seconds[1]:.1f} s compiling"
-    )
+    print(f"  proved error bound           {solution.error_bound:.1e}")
+    print(f"  time                         {seconds:.3f} s, by {solution.method}")
     return value
 
 

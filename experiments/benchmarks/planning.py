@@ -23,8 +23,9 @@ from experiments.benchmarks.timing import RTOL, Row, in_process, once
 # Storm's sound method on one core, without building the model, on models of the Quantitative Verification
 # Benchmark Set (Hartmanns, Klauck, Parker, Quatmann and Ruijters, 2019) that have over 40,000 states.
 STORM_SECONDS = {
-    "nand-20-2": 0.06, "egl-5-8": 0.05, "crowds-5-15": 0.11, "consensus-4-4-c2": 0.18, "consensus-4-4-steps": 0.38,
-    "csma-2-6-tmin": 0.03, "resource-30": 0.10, "wlan-3-cost": 0.06, "firewire-36-tmin": 0.21, "zeroconf-20-4-min": 0.20,
+    "nand-20-2": 0.06, "egl-5-8": 0.05, "crowds-5-15": 0.11, "consensus-4-4-c2": 0.18,
+    "consensus-4-4-steps": 0.38, "csma-2-6-tmin": 0.03, "resource-30": 0.10, "wlan-3-cost": 0.06,
+    "firewire-36-tmin": 0.21, "zeroconf-20-4-min": 0.20,
 }  # fmt: skip
 
 _winners: dict[tuple[Any, str], str] = {}
@@ -125,7 +126,7 @@ def control(families: dict[str, Family], size: int) -> Iterator[Row]:
 
 
 def published(folder: Path) -> Iterator[Row]:
-    """Total-reward models from .npz files: a CSR row for each pair, `first_pair`, `reward`, `initial`, `value`."""
+    """Total-reward models in .npz files: a CSR row a pair, `first_pair`, `reward`, `initial`, `value`."""
     for path in sorted(folder.glob("*.npz")):
         file = dict(np.load(path))
         first = file["first_pair"]

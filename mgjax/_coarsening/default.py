@@ -15,11 +15,13 @@ from mgjax._coarsening.chain import Chain, relax_occupancy
 from mgjax._coarsening.elimination import eliminable, eliminate
 from mgjax._coarsening.mixing import mixed_groups
 from mgjax._coarsening.pairing import pair
+from mgjax._graphs.fill import sparse_lu_cost
 from mgjax._sparse.csr import selection, without_diagonal
 
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.
 FAST_LEAK = 0.09
 TINY = 512
+CHEAP_LU = 1.5e7  # nanoseconds
 # Stands for a weight that is zero now, so that SciPy keeps its place for other models.
 PLACEHOLDER = 1e-100
 
@@ -35,9 +37,10 @@ class Plan:
     max_levels: int = 64
 
     def solves_directly(self, chain: Chain) -> bool:
-        """A sparse LU is cheap only if the level is sparse too, or tiny."""
-        sparse = chain.weights.nnz <= 8 * self.coarsest_size or chain.size <= TINY
-        return chain.size <= self.coarsest_size and sparse
+        """The device inverts a level as a dense matrix. The host's sparse LU must also not fill in."""
+        if chain.size > self.coarsest_size:
+            return False
+        return self.reusable or chain.size <= TINY or sparse_lu_cost(chain.weights) <= CHEAP_LU
 
 
 @dataclass

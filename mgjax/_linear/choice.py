@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from mgjax._coarsening.default import Plan
 from mgjax._coarsening.mixing import spreads_like_a_tree
+from mgjax._graphs.fill import sparse_lu_cost
 from mgjax._jax.pytree import astype, replaced
 from mgjax._linear.elimination import Elimination
 from mgjax._linear.solvers import Direct, Iterative, Solver
@@ -25,7 +25,7 @@ from mgjax._multigrid.level import Level
 from mgjax._multigrid.placing import unpack_default
 from mgjax._multigrid.refresh import refresh
 from mgjax._multigrid.smoothers import Jacobi
-from mgjax._sparse.csr import row_indices, selection, with_data
+from mgjax._sparse.csr import selection, with_data
 from mgjax._sparse.factors import BandFactors, DenseFactors, SparseFactors
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.operators import Operator
@@ -92,29 +92,9 @@ class Structure:
 
     @cached_property
     def sparse_cost(self) -> float:
-        """From the envelope of a breadth-first order, which bounds the fill in that order.
-
-        Minimum degree, which is what runs, does better still. States with very many neighbours go last.
-        """
         if self.operator.weights.longest_row <= 1:  # a deterministic chain fills in almost nothing
             return 400 * self.size
-        graph = with_data(self.graph, np.ones(self.graph.nnz, bool))
-        graph = sp.csr_array(graph + graph.T)
-        hubs = np.diff(graph.indptr) > 30 + 5 * graph.nnz / self.size
-        if hubs.any():
-            graph = graph[~hubs][:, ~hubs]
-        order = reverse_cuthill_mckee(graph, symmetric_mode=True)
-        rank = np.empty_like(order)
-        rank[order] = np.arange(order.size, dtype=order.dtype)
-        first = rank.copy()
-        np.minimum.at(first, row_indices(graph), rank.take(graph.indices))
-        widths = (rank - first).astype(float) + np.count_nonzero(hubs)
-        separator = np.sqrt(np.square(widths).mean())
-        return (
-            (400 + 20 * np.count_nonzero(hubs)) * self.size
-            + 150 * self.graph.nnz
-            + 5 * (widths.sum() + separator**3)
-        )
+        return sparse_lu_cost(self.graph)
 
     def prefers_lu(self, unproved: float) -> bool:
         """Whether a sparse LU beats more cycles, when this share of the states is too small for the bound.

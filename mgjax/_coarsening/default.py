@@ -13,9 +13,9 @@ import scipy.sparse as sp
 
 from mgjax._coarsening.chain import Chain, relax_occupancy
 from mgjax._coarsening.elimination import eliminable, eliminate
+from mgjax._coarsening.fill import sparse_lu_cost
 from mgjax._coarsening.mixing import mixed_groups
 from mgjax._coarsening.pairing import pair
-from mgjax._graphs.fill import sparse_lu_cost
 from mgjax._sparse.csr import selection, without_diagonal
 
 # Where every state leaks this share of its diagonal, relaxation alone is faster than coarsening.

@@ -11,8 +11,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._coarsening.default import Plan
+from mgjax._coarsening.fill import sparse_lu_cost
 from mgjax._coarsening.mixing import spreads_like_a_tree
-from mgjax._graphs.fill import sparse_lu_cost
 from mgjax._jax.pytree import astype, replaced
 from mgjax._linear.elimination import Elimination
 from mgjax._linear.solvers import Direct, Iterative, Solver

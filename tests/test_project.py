@@ -97,6 +97,6 @@ def test_importing_changes_no_setting_and_the_demonstration_runs(tmp_path):
     )
     command = [sys.executable, "-c", script, "--plot", str(tmp_path / "demo.png")]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert float(re.search(r"error bound +(\S+),", output)[1]) < 1e-6
+    assert float(re.search(r"error bound +(\S+)", output)[1]) < 1e-6
     plain, multigrid = (float(share) for share in re.findall(r"([\d.]+)%$", output, re.MULTILINE))
     assert multigrid < plain / 5 and (tmp_path / "demo.png").exists()

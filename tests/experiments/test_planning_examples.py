@@ -29,6 +29,6 @@ def test_the_walk_is_coarsened_evenly():
 
 def test_the_benchmark_report_takes_geometric_means(tmp_path):
     rows = [Row("job", "a", "peer", 2, 1), Row("job", "b", "peer", 8, 1), Row("job", "c", "", math.nan, 1)]
-    assert "| geometric mean |  |  |  |  |  | 4 |" in report(rows)
+    assert "| geometric mean |  |  |  |  | 4 |  |" in report(rows)
     draw(rows, tmp_path)
     assert (tmp_path / "benchmarks.png").exists()

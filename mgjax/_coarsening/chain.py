@@ -31,9 +31,6 @@ class Chain:
         """Any square matrix in this form; its weights may then be negative."""
         return cls(without_diagonal(-matrix), matrix.sum(axis=1), np.ones(matrix.shape[0]))
 
-    def to_matrix(self) -> sp.csr_array:
-        return sp.csr_array(sp.diags_array(self.diagonal) - self.weights)
-
     @property
     def size(self) -> int:
         return self.leak.size

@@ -12,6 +12,9 @@ from mgjax._linear.residual import residual
 from mgjax._sparse.operators import Operator, chosen
 from mgjax._sparse.sums import UNIT_ROUNDOFF, Pair
 
+# The least diagonal that a sweep divides by; an undiscounted self-loop has none.
+LEAST_DIAGONAL = 1e-6
+
 
 class Backup(NamedTuple):
     """A value v, and what the Bellman operator T shows about it."""

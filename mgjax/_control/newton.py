@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mgjax._control.bellman import Bellman, highest, maximum
+from mgjax._control.bellman import LEAST_DIAGONAL, Bellman, highest, maximum
 from mgjax._control.driver import Progress, Step
 from mgjax._graphs.reachability import leading_to
 from mgjax._jax.forms import largest, namespace, repeat, when, while_loop
@@ -25,9 +25,7 @@ ROUGH_ITERATIONS = 10
 # Looking ahead goes in stretches that double from this length.
 FIRST_STRETCH = 4
 # It stops once a stretch changes under this share of the actions that the one before it changed.
-SETTLING = 0.1
-# The least diagonal that a sweep divides by; an undiscounted self-loop has none.
-LEAST_DIAGONAL = 1e-6
+SETTLING = 0.2
 # Below this share of the value, the states that are worth exactly nothing are looked for.
 DEEP = 1e-10
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mgjax._control.bellman import Bellman, highest, maximum
+from mgjax._control.bellman import LEAST_DIAGONAL, Bellman, highest, maximum
 from mgjax._control.driver import Progress, Step
 from mgjax._jax.forms import namespace, repeat, while_loop
 from mgjax._jax.precise import exact
@@ -25,8 +25,6 @@ from mgjax._sparse.sums import add_to_pair
 SMALL_MODEL, HOST_SWEEPS = 50_000, 5000
 # The entries that one compiled call may read, so that Ctrl-C is heard within a second.
 WORK_PER_CALL = 1e8
-# The least diagonal that Gauss-Seidel divides by; an undiscounted self-loop has none.
-LEAST_DIAGONAL = 1e-6
 
 
 @pytree

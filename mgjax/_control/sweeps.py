@@ -104,19 +104,25 @@ def _gauss_seidel(problem: Bellman) -> Any:
     factors /= take(jnp.maximum(problem.operator.diagonal, LEAST_DIAGONAL).ravel(), rows)
     writes = jnp.where((columns == size) & (rows >= num_rows - size), rows % size, size + 1)
     order = jnp.lexsort((rows, rows % size))
-    stream = factors[order], columns[order], writes[order]
+    # A step first stores the result of the one before it. If it read first, XLA would copy all the values.
+    stream = factors[order], columns[order], jnp.roll(writes[order], 1).at[0].set(size + 1)
     read = partial(lax.dynamic_slice, slice_sizes=(1,), allow_negative_indices=False)
 
     def entry(state: Any, item: Any) -> Any:
         (values, total, best), (factor, column, write) = state, item
-        total += factor * read(values, (column,))
-        best = jnp.where(column == size, jnp.maximum(best, total), best)
         values = lax.dynamic_update_slice(values, best, (write,), allow_negative_indices=False)
-        return (values, jnp.where(column == size, 0, total), jnp.where(write < size, -jnp.inf, best)), None
+        total, best = total + factor * read(values, (column,)), jnp.where(write < size, -jnp.inf, best)
+        ends_row = column == size
+        return (
+            values,
+            jnp.where(ends_row, 0, total),
+            jnp.where(ends_row, jnp.maximum(best, total), best),
+        ), None
 
     def sweep(old: Any) -> tuple[Any, Any]:
         start = jnp.concatenate([old, jnp.array([1.0, 0.0])]), jnp.zeros(1), jnp.full(1, -jnp.inf, float)
-        new = lax.scan(entry, start, stream)[0][0][:size]
+        values, _, last = lax.scan(entry, start, stream)[0]
+        new = jnp.concatenate([values[: size - 1], last])
         return new, new - old
 
     return sweep

@@ -1,4 +1,5 @@
 import functools
+import re
 
 import gymnasium
 import jax
@@ -147,6 +148,16 @@ def test_the_thesis_methods_take_their_textbook_steps(x64):
         )
         assert len(values) > 1
         assert_close(values[1:], [step(value) for value in values[:-1]], 1e-9)
+
+
+def test_gauss_seidel_updates_its_values_in_place(optimised):
+    """A copy for each entry would make a sweep quadratic in the states."""
+    mdp = problems.slippery_maze(30)
+    solve = jax.jit(
+        lambda mdp: mg.value_iteration(mdp, order="gauss-seidel", state_rtol=None, throw=False).value
+    )
+    text = solve.lower(mdp).compile().as_text()
+    assert "f64[902]" in text and not re.search(r"f64\[902\]\S* copy\(", text)
 
 
 def test_running_out_of_iterations_raises_and_shows_progress(capsys):

@@ -66,7 +66,8 @@ def evaluate(
             yield seconds, done.args[0]
             if seconds > QUICK:
                 return
-        except (ValueError, RuntimeError, np.linalg.LinAlgError):  # a hierarchy that holds NaN
+        except (ValueError, RuntimeError, MemoryError, np.linalg.LinAlgError):
+            # A hierarchy that holds NaN, or whose coarsest level is huge, has lost.
             return
         else:
             return

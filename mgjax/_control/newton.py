@@ -111,11 +111,10 @@ class Newton:
     def unsettled_advantages(progress: Progress) -> Any:
         """Without the residuals of settled states, whose rounding would swamp those of far smaller ones."""
         backup, xp = progress.backup, namespace(progress.allowed)
-        settled = abs(backup.residual) <= progress.allowed / 2
-        return (
-            backup.advantages
-            - xp.where(settled & (abs(backup.residual) > 1e-3 * progress.unsettled), backup.residual, 0)[None]
-        )
+        size = abs(backup.residual)
+        settled = (size <= progress.allowed / 2) & (size > 1e-3 * progress.unsettled)
+        # A residual above every unsettled one is allowed too, and could overflow a step in their units.
+        return backup.advantages - xp.where(settled | (size > progress.unsettled), backup.residual, 0)[None]
 
     def propose(self, bellman: Bellman, progress: Progress, advantages: Any, policy: Any) -> tuple[Any, Any]:
         """A guess at the correction, and the policy to evaluate."""

@@ -67,6 +67,13 @@ def test_a_lake_whose_start_is_nearly_hopeless(form):
     )
 
 
+def test_large_residuals_that_are_allowed_do_not_swamp_tiny_ones_that_are_not():
+    transition, reward, discount = arrays = hard.lake(300, 0.1, discount=0.999)
+    value = np.asarray(mg.policy_iteration(mdp_of(arrays)).value, float)
+    backed_up = (reward + discount * (transition @ value).reshape(reward.shape)).max(axis=1)
+    np.testing.assert_allclose(value, backed_up, rtol=2e-3, atol=1e-37)
+
+
 def test_the_smaller_of_two_tiny_risks(mode):
     best = mg.policy_iteration(mdp_of(([[[0, 3e-9], [0, 1e-9]], [[0, 0], [0, 0]]], [0, -1], 1)))
     assert best.policy[0] == 1 and best.value[0] == pytest.approx(-1e-9, rel=1e-6)

@@ -6,6 +6,8 @@ from mgjax._control.entry import Optimum, policy_iteration, value_iteration
 from mgjax._evaluation.aggregated import coarse_models
 from mgjax._evaluation.discounted import Solution, evaluate, occupancy
 from mgjax._evaluation.iteration import History, iterate
+from mgjax._models.functions.reachable import Reachable
+from mgjax._models.functions.spaces import Grid, Lattice
 from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.building import build_hierarchy
@@ -18,10 +20,13 @@ __all__ = [
     "MRP",
     "Cycle",
     "GaussSeidel",
+    "Grid",
     "Hierarchy",
     "History",
     "Jacobi",
+    "Lattice",
     "Optimum",
+    "Reachable",
     "Richardson",
     "RugeStuben",
     "Solution",

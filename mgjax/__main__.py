@@ -48,24 +48,25 @@ def learn_walk() -> dict[str, np.ndarray]:
             num_seeds=NUM_SEEDS,
             record_every=RECORD_EVERY,
         )
-        curves[name] = np.linalg.norm(np.asarray(history) - truth, axis=-1).mean(axis=0) / np.linalg.norm(
-            truth
-        )
-        print(f"  {name}" + "".join(f"{error:10.1%}" for error in curves[name][shown - 1]))
+        curves[name] = np.linalg.norm(np.asarray(history) - truth, axis=-1) / np.linalg.norm(truth)
+        print(f"  {name}" + "".join(f"{error:10.1%}" for error in curves[name].mean(axis=0)[shown - 1]))
     return curves
 
 
 def draw(pyplot: Any, value: np.ndarray, curves: dict[str, np.ndarray], path: str) -> None:
+    from mgjax import plot
+
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 3.6), layout="constrained")
-    figure.colorbar(left.imshow(value.T, origin="lower", extent=(-1, 1, -4, 4), aspect="auto"), label="value")
+    plot.values(mg.Grid([-1, -4], [1, 4], value.shape), value.ravel(), left)
     left.set(title="Mountain car: pushing the way it moves", xlabel="position", ylabel="velocity")
     left.locator_params(nbins=4)
     for name, curve in curves.items():
-        right.semilogy(RECORD_EVERY * np.arange(1, curve.size + 1) / 1000, curve, label=name)
+        plot.curves(np.arange(RECORD_EVERY, NUM_STEPS + 1, RECORD_EVERY) / 1000, curve, right, label=name)
     right.set(
         title=f"Random walk: mean of {NUM_SEEDS} seeds",
         xlabel="thousand transitions",
         ylabel="relative RMS error",
+        yscale="log",
     )
     right.legend()
     figure.savefig(path, dpi=90)

@@ -11,11 +11,13 @@ import pytest
 
 from mgjax._evaluation import discounted
 from mgjax._models import mdp, mrp
+from mgjax._models.functions import spaces
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
     "_limits",
+    "_progress",
     "_jax",
     "_sparse",
     "_graphs",
@@ -27,6 +29,7 @@ LAYERS = [
     "_control",
     "td",
     "problems",
+    "plot",
     "__init__",
     "__main__",
 ]
@@ -51,7 +54,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("module", [mrp, mdp, discounted])
+@pytest.mark.parametrize("module", [mrp, mdp, spaces, discounted])
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments.benchmarks import batches, composing, planning
+from experiments.benchmarks import batches, composing, functions, planning
 from experiments.benchmarks.models import (
     CHAINS,
     DECISION_PROCESSES,
@@ -50,6 +50,8 @@ FULL: dict[str, Callable[[], Iterable[Row]]] = {
     "many": lambda: planning.many_models(500),
     "taxi": planning.taxi,
     "growth": lambda: planning.growth(1_000_000),
+    "savings": lambda: functions.measure_savings(100_000),
+    "huge": functions.measure_huge,
     "learning": lambda: _learning(False),
 }
 QUICK: dict[str, Callable[[], Iterable[Row]]] = {
@@ -60,6 +62,7 @@ QUICK: dict[str, Callable[[], Iterable[Row]]] = {
     "vmap": lambda: composing.many_rewards(["grid2"], 10_000),
     "small": lambda: batches.measure(1000, 20),
     "taxi": planning.taxi,
+    "savings": lambda: functions.measure_savings(100_000, (0.98,)),
     "learning": lambda: _learning(True),
 }
 
@@ -113,13 +116,15 @@ def draw(rows: list[Row], output: Path) -> None:
 
 def main() -> None:
     def configure(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--only", nargs="+", choices=[*FULL, "published"])
+        parser.add_argument("--only", nargs="+", choices=[*FULL, "published", "mdpax"])
         parser.add_argument("--published", type=Path, metavar="FOLDER", help="also time these .npz models")
 
     arguments = parse_arguments(__doc__, configure)
     jobs = QUICK if arguments.quick else FULL
     if arguments.published:
         jobs = jobs | {"published": lambda: planning.published(arguments.published)}
+    if "mdpax" in (arguments.only or ()):  # It needs an extra of its own.
+        jobs = jobs | {"mdpax": functions.measure_inventories}
     rows = []
     for row in itertools.chain.from_iterable(
         job() for name, job in jobs.items() if name in (arguments.only or jobs)

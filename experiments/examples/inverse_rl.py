@@ -10,7 +10,7 @@ import optax
 
 import mgjax as mg
 from experiments.common import parse_arguments, save
-from mgjax import problems
+from mgjax import plot, problems
 
 TEMPERATURE = 1.0
 
@@ -60,8 +60,8 @@ def recover(output: Path, side: int, num_steps: int) -> dict[str, float]:
     for panel, title, shown in zip(
         panels, ("true reward", "recovered reward"), (true_reward, reward), strict=False
     ):
-        figure.colorbar(
-            panel.imshow((shown - shown.mean()).reshape(side, side), cmap="RdBu_r", vmin=-1, vmax=1)
+        plot.values(
+            mg.Lattice((side, side)), shown - shown.mean(), panel, label="", cmap="RdBu_r", vmin=-1, vmax=1
         )
         panel.set_title(title)
     panels[2].semilogy(losses)

@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from experiments.common import parse_arguments, save
-from mgjax import td
+from mgjax import plot, td
 
 DISCOUNT = 0.99
 
@@ -66,12 +66,12 @@ def main(output: Path, quick: bool) -> float:
             steps[0],
             record=lambda weights: features.values(weights, probes),
         )
-        mean, low, high = td.confidence_band(td.rms_error(values, returns))
-        left.semilogy(steps, mean, label=name)
-        left.fill_between(steps, low, high, alpha=0.3)
+        errors = td.rms_error(values, returns)
+        plot.curves(steps, errors, left, label=name)
+        mean = errors.mean(axis=0)
         print(f"{name}: RMS error {mean[-1]:.2f} after {num_steps:,} steps, over {num_seeds:,} seeds")
         finals.append((mean[-1], values[:, -1].mean(axis=0)))
-    left.set(xlabel="steps", ylabel="RMS error against the returns")
+    left.set(xlabel="steps", ylabel="RMS error against the returns", yscale="log")
     left.legend()
     right.plot(returns, finals[0][1], ".")
     right.axline((-30, -30), slope=1, color="black", linewidth=0.7)

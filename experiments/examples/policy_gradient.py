@@ -11,7 +11,7 @@ import optax
 
 import mgjax as mg
 from experiments.common import parse_arguments, save
-from mgjax import problems
+from mgjax import plot, problems
 
 
 def main(output: Path, quick: bool) -> dict[str, np.ndarray]:
@@ -52,7 +52,7 @@ def main(output: Path, quick: bool) -> dict[str, np.ndarray]:
     left.legend()
     middle.plot(cycles)
     middle.set(xlabel="Adam step", ylabel="cycles with the first hierarchy", ylim=0)
-    figure.colorbar(right.imshow(fresh.value.reshape(side, side)), label="final value")
+    plot.values(mg.Lattice((side, side)), fresh.value, right, label="final value")
     save(figure, output, "policy_gradient")
     return {"returns": returns, "best": best}
 

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from experiments.common import parse_arguments, save
-from mgjax import problems, td
+from mgjax import plot, problems, td
 
 
 def main(output: Path, quick: bool) -> dict[str, float]:
@@ -28,13 +28,14 @@ def main(output: Path, quick: bool) -> dict[str, float]:
     step_sizes, best = np.geomspace(0.002, 2, 16), {}
     figure, axis = plt.subplots(figsize=(6, 3.6))
     for name, make_learner in {"TD(0)": partial(td.TD, features), "multigrid TD": multigrid}.items():
-        mean, low, high = td.confidence_band(jax.jit(jax.vmap(partial(errors, make_learner)))(step_sizes).T)
-        axis.loglog(step_sizes, mean, ".-", label=name)
-        axis.fill_between(step_sizes, low, high, alpha=0.3)
-        best[name] = float(np.nanmin(mean))
+        by_seed = jax.jit(jax.vmap(partial(errors, make_learner)))(step_sizes).T
+        plot.curves(step_sizes, by_seed, axis, marker=".", label=name)
+        best[name] = float(np.nanmin(by_seed.mean(axis=0)))
     best["multigrid TD, untuned"] = float(errors(multigrid, None).mean())
     axis.axhline(best["multigrid TD, untuned"], color="black", linestyle=":", label="multigrid TD, untuned")
     axis.set(
+        xscale="log",
+        yscale="log",
         xlabel="step size",
         ylabel=f"RMS error after {num_steps:,} steps",
         ylim=(min(best.values()) / 2, 2 * abs(value).max()),

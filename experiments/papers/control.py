@@ -11,7 +11,8 @@ import numpy as np
 import mgjax as mg
 from experiments.common import markdown_table, save
 from experiments.papers.evaluation import COARSENINGS, TARGET, optimal_car
-from experiments.papers.grids import EXTENT
+from experiments.papers.grids import car_grid
+from mgjax import plot
 
 PUBLISHED = {
     "VI": ("1247", "3675"),
@@ -70,23 +71,23 @@ def trace(car: mg.MDP, best: mg.Optimum, method: str, levels: int) -> np.ndarray
 
 def draw_optimum(car: mg.MDP, best: mg.Optimum, side: int, output: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 3.8), layout="constrained")
-    image = {"origin": "lower", "extent": EXTENT, "aspect": "auto"}
-    figure.colorbar(left.imshow(best.value.reshape(side, side).T, **image))
-    right.imshow(best.policy.reshape(side, side).T, cmap="gray", **image)
+    grid = car_grid(side)
+    plot.values(grid, best.value, left)
+    plot.policy(grid, best.policy, right, names=["left", "right"])
     # The mean position and velocity of the cars that set out from rest and are still on the hill.
     chain, mass, path = (
         car.under(best.policy).to_scipy().T,
         np.eye(1, side**2, side // 4 * side + side // 2)[0],
         [],
     )
-    nodes = np.array(np.divmod(np.arange(side**2), side)) / (side - 1) * [[2], [8]] - [[1], [4]]
+    nodes = np.asarray(grid.states).T
     while mass.sum() > 0.5 and len(path) < 100 * side:
         path.append(nodes @ mass / mass.sum())
         mass = chain @ mass
-    right.plot(*np.transpose(path), color="tab:red", label="mean path from rest")
-    right.legend(loc="lower right")
+    right.plot(*np.transpose(path), color="white", label="mean path from rest")
+    right.legend(loc="lower right", facecolor="gray")
     left.set(title="Optimal value", xlabel="position", ylabel="velocity")
-    right.set(title="Optimal policy: white pushes right", xlabel="position")
+    right.set(title="Optimal policy", xlabel="position")
     save(figure, output, "ziv-6-04")
 
 

@@ -10,9 +10,11 @@ import scipy.sparse as sp
 import mgjax as mg
 from experiments.common import save
 from experiments.papers.evaluation import optimal_car
-from mgjax import problems
+from mgjax import plot, problems
 
-EXTENT = (-1, 1, -4, 4)
+
+def car_grid(side: int) -> mg.Grid:
+    return mg.Grid([-1, -4], [1, 4], (side, side))
 
 
 def coarsen(mrp: mg.MRP, levels: int) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -53,7 +55,7 @@ def _walk(output: Path) -> None:
 def _car(output: Path, side: int) -> None:
     car, best = optimal_car(side)
     depth, optimal = coarsen(car.under(best.policy), 9)
-    position, velocity = np.meshgrid(np.linspace(-1, 1, side), np.linspace(-4, 4, side), indexing="ij")
+    position, velocity = car_grid(side).states.T
     figure, panel = plt.subplots(figsize=(7, 6))
     dots = panel.scatter(position, velocity, s=0.3 + depth**2 / 2, c=depth, cmap="viridis_r")
     figure.colorbar(dots, label="deepest level")
@@ -64,13 +66,7 @@ def _car(output: Path, side: int) -> None:
     figure, panels = plt.subplots(2, 3, figsize=(10, 6), sharex=True, sharey=True, layout="constrained")
     for row, name, regions in zip(panels, ("optimal", "random"), (optimal, random), strict=True):
         for panel, level in zip(row, (3, 6, 8), strict=True):
-            panel.imshow(
-                shades(regions[level]).reshape(side, side).T,
-                origin="lower",
-                extent=EXTENT,
-                aspect="auto",
-                cmap="gray",
-            )
+            plot.values(car_grid(side), shades(regions[level]), panel, label=None, cmap="gray")
             panel.set_title(f"{name} policy, level {level}")
     figure.supxlabel("position")
     figure.supylabel("velocity")

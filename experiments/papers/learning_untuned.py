@@ -16,7 +16,7 @@ from scipy.sparse.linalg import spsolve
 
 import mgjax as mg
 from experiments.common import markdown_table, save
-from mgjax import problems, td
+from mgjax import plot, problems, td
 
 NUM_RECORDS = 100
 TARGET = 0.1
@@ -130,11 +130,11 @@ def summarise(results: list, output: Path) -> str:
     for axis, (row, curves) in zip(axes.flat, results, strict=False):
         share = np.arange(1, NUM_RECORDS + 1) / NUM_RECORDS
         for label, errors in curves.items():
-            mean, low, high = td.confidence_band(errors)
-            (line,) = axis.semilogy(share, mean, label=label)
-            axis.fill_between(share, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            plot.curves(share, errors, axis, label=label)
         axis.axhline(TARGET, color="black", linestyle=":")
-        axis.set(title=row[0], xlabel=f"share of {PROBLEMS[row[0]][1]:,} samples", ylim=(0.02, 1.2))
+        axis.set(
+            title=row[0], xlabel=f"share of {PROBLEMS[row[0]][1]:,} samples", yscale="log", ylim=(0.02, 1.2)
+        )
     for axis in axes.flat[len(results) :]:
         axis.axis("off")
     axes[0, 0].set_ylabel("relative RMS error")

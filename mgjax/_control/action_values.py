@@ -6,12 +6,15 @@ import jax
 import numpy as np
 
 from mgjax._control.bellman import maximum
+from mgjax._control.solve import suits_blocks
 from mgjax._jax.forms import namespace, repeat, stop_gradient, while_loop
 from mgjax._jax.precise import Precise, exact, working
 from mgjax._jax.programs import compiled, float_dtype, on_host, put, suits_host
 from mgjax._jax.pytree import astype, is_traced
+from mgjax._limits import check_memory
 from mgjax._models import checks
 from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._models.functions.backups import all_actions, best_actions, summarise_advantages
 from mgjax._models.mdp import MDP, require_mdp
 from mgjax._sparse.operators import Operator
 
@@ -55,10 +58,26 @@ def _apply(function: Any, mdp: MDP, value: Any, *others: Any) -> jax.Array:
         checks.require(
             value < np.inf, lambda i: f"value must be finite or -inf, not {value[i]}{checks.at(i)}."
         )
+    if suits_blocks(mdp) and not is_traced((mdp, value, others)) and np.isfinite(value).all():
+        return put(astype(on_host(_in_blocks, function, mdp, value, *exact(others)), float_dtype()))
     arguments = mdp.dynamics, mdp.rewards, Precise.of(value), *others
     if suits_host(arguments):
         return put(on_host(lambda: astype(function(*exact(arguments)), float_dtype())), arguments)
     return compiled(function, *working(arguments))
+
+
+def _in_blocks(function: Any, mdp: Any, value: np.ndarray, temperature: Any = None) -> np.ndarray:
+    """What `function` gives, for a model that is too large to store."""
+    arguments = mdp.rules, exact(mdp.discounts), value
+    if function is _greedy and temperature is None:
+        return summarise_advantages(*arguments, best_actions)[1]
+    check_memory(
+        32.0 * value.size * mdp.num_actions, "A number for each state and action", "Use fewer of them"
+    )
+    gains = summarise_advantages(*arguments, all_actions)[0]
+    if function is _greedy:
+        return maximum(gains, temperature)[1].T
+    return gains.T + value[:, None] if function is _action_values else gains.T
 
 
 def _gains(operator: Operator, reward: Any, value: Any) -> Any:

@@ -40,18 +40,12 @@ class Bellman:
         return self.reward > -np.inf
 
     def back_up(self, value: Pair, careful: Any) -> Backup:
-        xp, allowed, temperature = namespace(self.reward), self.allowed, self.temperature
+        xp, allowed = namespace(self.reward), self.allowed
         all_allowed = xp is np and allowed.all()
         paid = self.reward if all_allowed else xp.where(allowed, self.reward, 0)
         gains, rounding = residual(self.operator, paid, value, False, lambda _: careful)
         gains = gains if all_allowed else xp.where(allowed, gains, -np.inf)
-        best, policy = maximum(gains, temperature)
-        slack = highest(gains + rounding, temperature) - best
-        if temperature is None:
-            slack = xp.maximum(slack, chosen(policy, rounding))
-        else:
-            # The soft maximum is convex, so it falls by no more than it rises; the rest is its own rounding.
-            slack += 16 * (allowed.sum(axis=0) - 1.0) * UNIT_ROUNDOFF * (temperature + abs(best))
+        best, policy, slack = greedy_step(gains, rounding, self.temperature)
         return Backup(value, gains, rounding, policy, best, slack)
 
     def paid_under(self, policy: Any, numbers: Any) -> Any:
@@ -59,6 +53,17 @@ class Bellman:
         if self.temperature is not None:
             numbers = numbers - self.temperature * namespace(policy).log(policy + (policy == 0))
         return chosen(policy, numbers)
+
+
+def greedy_step(gains: Any, rounding: Any, temperature: Any) -> tuple[Any, Any, Any]:
+    """The maximum over actions, its policy, and how far off it may be, and that policy's own gain."""
+    best, policy = maximum(gains, temperature)
+    slack = highest(gains + rounding, temperature) - best
+    if temperature is None:
+        return best, policy, namespace(gains).maximum(slack, chosen(policy, rounding))
+    # The soft maximum is convex, so it falls by no more than it rises; the rest is its own rounding.
+    others = (gains != -np.inf).sum(axis=0) - 1.0
+    return best, policy, slack + 16 * others * UNIT_ROUNDOFF * (temperature + abs(best))
 
 
 def maximum(gains: Any, temperature: Any) -> tuple[Any, Any]:

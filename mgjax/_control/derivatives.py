@@ -12,12 +12,14 @@ from jax.tree_util import Partial
 from mgjax._control.bellman import soft_maximum
 from mgjax._control.solve import Problem, Result
 from mgjax._jax.precise import Precise, working
-from mgjax._jax.programs import compiled
+from mgjax._jax.programs import compiled, detached
 from mgjax._jax.pytree import replaced
 from mgjax._linear.derivatives import Linearisation, with_derivatives
 from mgjax._linear.solve import System, set_up
-from mgjax._linear.tolerance import UNLIMITED
+from mgjax._linear.tolerance import UNLIMITED, Tolerance
 from mgjax._models.dynamics import Dynamics
+from mgjax._models.functions.model import FunctionMDP
+from mgjax._models.functions.traced import MatrixFree
 from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._sparse.operators import Operator, chosen
 from mgjax._sparse.sums import Pair
@@ -63,18 +65,30 @@ def with_control_derivatives(
     given: Problem, fixed: Problem, hierarchy: Hierarchy | None, result: Result, throw: bool
 ) -> Result:
     """The result of solving `fixed`, with the derivatives that `given` carries."""
-    answer = result.answer
     system = Partial(partial(_system_under, throw), fixed.dynamics, result.policy, hierarchy)
-    tolerance = replaced(fixed.tolerance, state_rtol=None, limit=np.int32(UNLIMITED))
-    parameters = (
-        *working((given.dynamics, given.reward, given.temperature)),
-        result.policy,
-        result.log_policy,
-    )
+    model = working((given.dynamics, given.reward, given.temperature))
+    return _attach((*model, result.policy), system, fixed.tolerance, result, throw)
+
+
+def with_block_derivatives(
+    given: FunctionMDP, temperature: Precise | None, tolerance: Tolerance, result: Result, throw: bool
+) -> Result:
+    """The same for a model that is not stored. Without a temperature, only the best actions are run."""
+    hard, fixed, policy = temperature is None, detached(given), np.asarray(result.policy)
+    discount, complement = working(given.discounts)
+    operator = MatrixFree(given.rules, discount, complement, result.policy if hard else None)
+    system = Partial(lambda: set_up(fixed.under(policy).dynamics, None, np.int32(UNLIMITED), throw))
+    model = operator, compiled(MatrixFree.rewards, operator), working(temperature)
+    return _attach((*model, np.zeros_like(policy) if hard else policy), system, tolerance, result, throw)
+
+
+def _attach(model: tuple[Any, ...], system: Any, tolerance: Tolerance, result: Result, throw: bool) -> Result:
+    answer, parameters = result.answer, (*model, result.log_policy)
+    tolerance = replaced(tolerance, state_rtol=None, limit=np.int32(UNLIMITED))
     linearisation = Linearisation(system, tolerance, answer.converged, False, throw)
     value = with_derivatives(_bellman_equation, parameters, (answer.value, answer.remainder), linearisation)
     result = result._replace(answer=answer._replace(value=value))
-    if given.temperature is None:
+    if result.log_policy is None:
         return result
     log_policy = compiled(_log_policy, parameters, (value, answer.remainder))
     return result._replace(policy=jnp.exp(log_policy), log_policy=log_policy)

@@ -68,7 +68,7 @@ def run(
     stride: int = 2**30,
 ) -> tuple[Progress, Any]:
     """Step until the aim is met, and say why it stopped. `watch` sees at least every `stride`-th iterate."""
-    xp = namespace(bellman.reward)
+    xp = namespace(start.backup.value)
 
     def unfinished(state: Any) -> Any:
         progress, _, idle = state

@@ -2,29 +2,33 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from mgjax._control.action_values import read_temperature
-from mgjax._control.derivatives import with_control_derivatives
+from mgjax._control.blocks import UNIT, BlockBellman, solve_in_blocks
+from mgjax._control.derivatives import with_block_derivatives, with_control_derivatives
 from mgjax._control.driver import Progress, Stepper
 from mgjax._control.one_cycle import OneCycle
 from mgjax._control.reduction import EndlessError
-from mgjax._control.solve import LEAST_LEAK, Problem, solve_compiled, solve_on_host
+from mgjax._control.solve import LEAST_LEAK, Problem, Result, solve_compiled, solve_on_host, suits_blocks
 from mgjax._control.sweeps import Sweeps
+from mgjax._jax.precise import Precise, exact
 from mgjax._jax.programs import detached, in_float64, on_host, put
 from mgjax._jax.pytree import is_traced, pytree
 from mgjax._linear.device import Recipe
 from mgjax._linear.failures import CONTROL, check_converged
 from mgjax._linear.solve import runs_on_host
 from mgjax._linear.status import method_name
-from mgjax._linear.tolerance import Tolerance, read_tolerance
+from mgjax._linear.tolerance import Answer, Tolerance, read_tolerance
+from mgjax._models.functions.model import FunctionMDP
 from mgjax._models.mdp import MDP, require_mdp
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.hierarchy import Hierarchy, check_hierarchy
+from mgjax._progress import progress_bar
 
 Callback = Callable[[np.ndarray, np.ndarray], Any]
 
@@ -70,6 +74,7 @@ def policy_iteration(
     throw: bool = True,
     progress: bool = False,
     callback: Callback | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Optimum:
     """The optimal policy and value, with a proved bound.
 
@@ -88,6 +93,7 @@ def policy_iteration(
         throw: whether failure raises. If not, `converged` is false.
         progress: show a progress bar, which needs tqdm.
         callback: called with the value and its greedy policy after each iteration.
+        devices: to share the greedy step of a model from a function, in one process or several.
     """
     require_mdp(mdp)
     stepper: Stepper | None = None
@@ -101,10 +107,10 @@ def policy_iteration(
         )
     if max_iterations is None:
         max_iterations = 10**6 if isinstance(stepper, Sweeps) else 1000 + mdp.num_states
-    problem = _problem(
-        mdp, temperature, read_tolerance(rtol, state_rtol, max_iterations), evaluation == "exact"
+    aims = read_temperature(temperature), read_tolerance(rtol, state_rtol, max_iterations)
+    return _optimise(
+        mdp, hierarchy, devices, _Settings(*aims, evaluation == "exact", stepper, throw, progress, callback)
     )
-    return _optimise(problem, stepper, hierarchy, throw, progress, callback)
 
 
 def value_iteration(
@@ -119,6 +125,7 @@ def value_iteration(
     throw: bool = True,
     progress: bool = False,
     callback: Callback | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Optimum:
     """Repeat v ← max_a (r + γPv) from v = 0, until the error is proved small.
 
@@ -134,24 +141,69 @@ def value_iteration(
     if order == "gauss-seidel" and temperature is not None:
         raise ValueError("order='gauss-seidel' takes no temperature. Use the synchronous order.")
     require_mdp(mdp)
-    problem = _problem(mdp, temperature, read_tolerance(rtol, state_rtol, max_iterations), False)
-    return _optimise(problem, Sweeps(0, order == "gauss-seidel"), hierarchy, throw, progress, callback)
+    aims = read_temperature(temperature), read_tolerance(rtol, state_rtol, max_iterations)
+    stepper = Sweeps(0, order == "gauss-seidel")
+    return _optimise(mdp, hierarchy, devices, _Settings(*aims, False, stepper, throw, progress, callback))
 
 
-def _problem(mdp: MDP, temperature: Any, tolerance: Tolerance, exact: bool) -> Problem:
-    return Problem(mdp.dynamics, mdp.rewards, read_temperature(temperature), tolerance, exact)
+class _Settings(NamedTuple):
+    temperature: Precise | None
+    tolerance: Tolerance
+    exact: bool
+    stepper: Stepper | None  # None for policy iteration
+    throw: bool
+    progress: bool
+    callback: Callback | None
 
 
 def _optimise(
-    given: Problem,
-    stepper: Stepper | None,
-    hierarchy: Hierarchy | None,
-    throw: bool,
-    progress: bool,
-    callback: Callback | None,
+    mdp: MDP, hierarchy: Hierarchy | None, devices: Sequence[Any] | None, settings: _Settings
 ) -> Optimum:
     if hierarchy is not None:
-        check_hierarchy(hierarchy, given.dynamics.num_states)
+        check_hierarchy(hierarchy, mdp.num_states)
+    if devices is not None and not len(devices):
+        raise ValueError("devices is empty. Pass jax.devices(), or None for one device.")
+    stepper = settings.stepper
+    in_any_order = stepper is None or (isinstance(stepper, Sweeps) and not stepper.gauss_seidel)
+    if in_any_order and suits_blocks(mdp, devices is not None, settings.temperature, settings.tolerance):
+        result, verdict = _solve_in_blocks(mdp, devices, settings)
+    else:
+        result, verdict = _solve_stored(mdp, hierarchy, settings)
+    answer = result.answer
+    certificate = answer.error_bound, answer.state_bounds, answer.converged, answer.count
+    optimum = Optimum(result.policy, answer.value, *certificate, result.log_policy, answer.method)
+    optimum = put(
+        optimum,
+        None if is_traced(mdp) else mdp if isinstance(mdp, FunctionMDP) else (mdp.dynamics, mdp.rewards),
+    )
+    return (
+        check_converged(optimum, verdict, detached(settings.tolerance), CONTROL)
+        if settings.throw
+        else optimum
+    )
+
+
+def _solve_in_blocks(given: Any, devices: Sequence[Any] | None, settings: _Settings) -> tuple[Result, Answer]:
+    """The result, and its answer without derivatives."""
+    traced, temperature = is_traced((given, settings.temperature)), detached(settings.temperature)
+    mdp = detached(given) if is_traced(given) else given
+    bellman = BlockBellman(
+        mdp.rules, exact(mdp.discounts), temperature and exact(temperature) / UNIT, devices
+    )
+    with _watching(settings.progress, settings.callback) as watch:
+        result = on_host(
+            solve_in_blocks, bellman, settings.tolerance, settings.exact, settings.stepper, watch
+        )
+    if not traced:
+        return result, result.answer
+    arguments = settings.temperature, settings.tolerance, put(result), settings.throw
+    return with_block_derivatives(given, *arguments), result.answer
+
+
+def _solve_stored(mdp: MDP, hierarchy: Hierarchy | None, settings: _Settings) -> tuple[Result, Answer]:
+    """The result, and its answer without derivatives."""
+    given = Problem(mdp.dynamics, mdp.rewards, settings.temperature, settings.tolerance, settings.exact)
+    stepper, throw, progress, callback = settings[3:]
     traced = is_traced((given, hierarchy))
     problem, hierarchy = detached((given, hierarchy)) if traced else (given, hierarchy)
     needs_host = progress or callback is not None or isinstance(stepper, OneCycle)
@@ -179,31 +231,21 @@ def _optimise(
                 raise RuntimeError(str(error)) from None
     else:
         # Sweeps need a solver only for their derivatives.
-        can_solve = stepper is None or (traced and problem.dynamics.table.pattern is not None)
+        can_solve = stepper is None or (traced and problem.dynamics.table.graph_to_coarsen() is not None)
         recipe = Recipe.choose(problem.dynamics, hierarchy, throw) if can_solve else None
         result = in_float64(
             solve_compiled, problem, stepper, recipe if stepper is None else None, in_parts=True
         )
         hierarchy = recipe.hierarchy if recipe else hierarchy
 
-    verdict = result.answer
-    if traced:
-        result = with_control_derivatives(given, problem, hierarchy, put(result, problem), throw)
-    answer = result.answer
-    certificate = answer.error_bound, answer.state_bounds, answer.converged, answer.count
-    optimum = put(
-        Optimum(result.policy, answer.value, *certificate, result.log_policy, answer.method), problem
-    )
-    return check_converged(optimum, verdict, problem.tolerance, CONTROL) if throw else optimum
+    if not traced:
+        return result, result.answer
+    return with_control_derivatives(given, problem, hierarchy, put(result, problem), throw), result.answer
 
 
 @contextlib.contextmanager
 def _watching(progress: bool, callback: Callback | None) -> Iterator[Callable[[Any, Progress], None] | None]:
-    bar, settings = None, np.geterr()
-    if progress:
-        from tqdm.auto import tqdm
-
-        bar = tqdm(unit="iteration")
+    settings = np.geterr()
 
     def watch(unit: Any, now: Progress) -> None:
         if bar is not None:
@@ -213,5 +255,5 @@ def _watching(progress: bool, callback: Callback | None) -> Iterator[Callable[[A
             with np.errstate(**settings):
                 callback(now.backup.value[0] * unit, now.backup.policy.T.copy())
 
-    with contextlib.nullcontext() if bar is None else bar:
+    with progress_bar(progress, unit="iteration") as bar:
         yield watch if progress or callback else None

@@ -16,6 +16,11 @@ from mgjax._sparse.operators import Operator
 CYCLES_PER_POLICY = 200
 
 
+def evaluation_cost(size: int, entries: float, method: Any) -> float:
+    """Rough nanoseconds to make a policy's chain and solve it on the host."""
+    return (1e6 + 300 * size + 40 * entries) * (3 if method in (Method.MULTIGRID, Method.SPARSE_LU) else 1)
+
+
 @pytree
 class HostEvaluator:
     """It chooses a method for each policy's own chain. Its memory is the last policy's solver."""
@@ -30,8 +35,8 @@ class HostEvaluator:
     def cost_in_sweeps(self, progress: Progress) -> int:
         """About how many sweeps over all actions take as long as the last evaluation did."""
         size = progress.allowed.size
-        evaluation = 1e6 + 300 * size + 40 * self.num_entries * size / self.num_pairs + 10 * self.num_pairs
-        evaluation *= 3 if progress.method in (Method.MULTIGRID, Method.SPARSE_LU) else 1
+        entries = self.num_entries * size / self.num_pairs + self.num_pairs / 4
+        evaluation = evaluation_cost(size, entries, progress.method)
         return max(2, int(evaluation / (15e3 + 0.7 * (self.num_entries + self.num_pairs))))
 
     def solve(self, chain: Operator, policy: Any, task: Task, progress: Progress) -> tuple[Refined, Any, Any]:

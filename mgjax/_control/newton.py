@@ -108,13 +108,17 @@ class Newton:
         return self.evaluate(bellman, progress, advantages, guess, policy, bellman.operator.under(policy))
 
     @staticmethod
-    def unsettled_advantages(progress: Progress) -> Any:
-        """Without the residuals of settled states, whose rounding would swamp those of far smaller ones."""
-        backup, xp = progress.backup, namespace(progress.allowed)
-        size = abs(backup.residual)
+    def is_settled(progress: Progress) -> Any:
+        """The states whose residuals a step leaves out, as their rounding would swamp far smaller ones."""
+        size = abs(progress.backup.residual)
         settled = (size <= progress.allowed / 2) & (size > 1e-3 * progress.unsettled)
         # A residual above every unsettled one is allowed too, and could overflow a step in their units.
-        return backup.advantages - xp.where(settled | (size > progress.unsettled), backup.residual, 0)[None]
+        return settled | (size > progress.unsettled)
+
+    @classmethod
+    def unsettled_advantages(cls, progress: Progress) -> Any:
+        backup, xp = progress.backup, namespace(progress.allowed)
+        return backup.advantages - xp.where(cls.is_settled(progress), backup.residual, 0)[None]
 
     def propose(self, bellman: Bellman, progress: Progress, advantages: Any, policy: Any) -> tuple[Any, Any]:
         """A guess at the correction, and the policy to evaluate."""
@@ -126,8 +130,14 @@ class Newton:
     def evaluate(
         self, bellman: Bellman, progress: Progress, advantages: Any, guess: Any, policy: Any, chain: Operator
     ) -> Step:
-        xp, rhs = namespace(advantages), bellman.paid_under(policy, advantages)
-        forcing = 1e-12
+        paid = chosen(policy, bellman.reward) if bellman.temperature is None else None
+        return self.correct(progress, bellman.paid_under(policy, advantages), paid, guess, policy, chain)
+
+    def correct(
+        self, progress: Progress, rhs: Any, paid: Any, guess: Any, policy: Any, chain: Operator
+    ) -> Step:
+        """Add the policy's value of `rhs`. `paid` is its reward, unless there is a temperature."""
+        xp, forcing = namespace(rhs), 1e-12
         if not self.exact:
             ceiling = FORCING[1] * 0.5 ** xp.maximum(progress.iterations - ROUGH_ITERATIONS, 0).astype(
                 np.float64
@@ -138,8 +148,7 @@ class Newton:
         task = Task(rhs, None if guess is None else (guess, xp.zeros_like(guess)), 1.0, 0.0, atol)
         result, method, memory = self.evaluator.solve(chain, policy, task, progress)
         value = add_to_pair(progress.backup.value, result.value[0])
-        if bellman.temperature is None:
-            paid = chosen(policy, bellman.reward)
+        if paid is not None:
             deep = (progress.unsettled < DEEP * largest(abs(value[0]))) & (paid == 0).any()
             value = when(deep, lambda value: _where(leading_to(chain.weights, paid != 0), value), value)
         return Step(value, policy, 1, method, memory, result.status == Status.STALLED)

@@ -16,19 +16,21 @@ from mgjax._control.newton import LookAhead, Newton
 from mgjax._control.total import Total
 from mgjax._jax.forms import largest, namespace
 from mgjax._jax.precise import Precise, exact
-from mgjax._jax.programs import redo_on_host
-from mgjax._jax.pytree import Leaf, pytree, replaced, static
+from mgjax._jax.programs import detached, redo_on_host
+from mgjax._jax.pytree import Leaf, is_traced, pytree, replaced, static
 from mgjax._linear.device import Recipe
 from mgjax._linear.solve import check_model, to_host
 from mgjax._linear.status import Status
 from mgjax._linear.tolerance import Answer, Tolerance, round_answer, unit_for
 from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._models.functions.model import FunctionMDP
+from mgjax._models.mdp import MDP
 from mgjax._multigrid.hierarchy import Hierarchy
 
 # With a smaller leak than this, the discount proves too little, and the total-reward criterion takes over.
 LEAST_LEAK = 0.5 / Horizon.LONG.value
 # A dense LU of this size costs no more than a few sweeps over dense actions, so looking ahead does not pay.
-CHEAP_LU = 512
+NO_LOOK_AHEAD = 512
 
 
 @pytree
@@ -48,6 +50,14 @@ class Result(NamedTuple):
     log_policy: Leaf | None
 
 
+def suits_blocks(mdp: MDP, shared: bool = False, *others: Any) -> bool:
+    """Whether to run the model's function in blocks. With `shared`, a small one is run so too."""
+    if not isinstance(mdp, FunctionMDP) or not (mdp.is_large or shared) or is_traced(detached((mdp, others))):
+        return False
+    complement = detached(mdp.discounts[1]).exact()
+    return bool(complement.ndim == 0 and complement >= LEAST_LEAK)
+
+
 def _pose(problem: Problem) -> tuple[Bellman, Aim, Any]:
     """The Bellman equation in a solve's units, the aim, and a status."""
     dynamics, reward, temperature = exact((problem.dynamics, problem.reward, problem.temperature))
@@ -64,18 +74,16 @@ def _pose(problem: Problem) -> tuple[Bellman, Aim, Any]:
     return bellman, aim, xp.where((status == Status.CONVERGED) & ~valid, Status.INVALID, status)
 
 
-def _result(bellman: Bellman, aim: Aim, outcome: Outcome) -> Result:
-    xp, (high, low), dtype = namespace(bellman.reward), outcome.proof.value, aim.tolerance.dtype
+def rounded_result(reward: Any, temperature: Any, aim: Aim, outcome: Outcome) -> Result:
+    xp, (high, low), dtype = namespace(reward), outcome.proof.value, aim.tolerance.dtype
     # Rewards of one sign give values of that sign, so moving a value to 0 only brings it nearer.
-    gains, losses = bellman.reward.max() > 0, (bellman.allowed & (bellman.reward < 0)).any()
-    wrong = xp.where(high < 0, ~losses, ~gains & (bellman.temperature is None))
+    gains, losses = reward.max() > 0, ((reward > -np.inf) & (reward < 0)).any()
+    wrong = xp.where(high < 0, ~losses, ~gains & (temperature is None))
     proof = outcome.proof._replace(value=(xp.where(wrong, 0, high), xp.where(wrong, 0, low)))
     answer = round_answer(proof, aim.unit, aim.tolerance, outcome.method)
-    if bellman.temperature is None:
+    if temperature is None:
         return Result(answer, outcome.policy, None)
-    log_policy = (
-        outcome.advantages - highest(outcome.advantages, bellman.temperature)[None]
-    ) / bellman.temperature
+    log_policy = (outcome.advantages - highest(outcome.advantages, temperature)[None]) / temperature
     return Result(answer, outcome.policy.T.astype(dtype), log_policy.T.astype(dtype))
 
 
@@ -111,7 +119,7 @@ def solve_on_host(
             )
     except tolerated:
         outcome = unsolved(bellman, Status.ENDLESS)
-    return _result(bellman, aim, outcome)
+    return rounded_result(bellman.reward, bellman.temperature, aim, outcome)
 
 
 def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | None) -> Result:
@@ -123,7 +131,9 @@ def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | N
     if stepper is None:
         assert recipe is not None
         evaluator, operator = CompiledEvaluator(recipe), bellman.operator
-        cheap = recipe.hierarchy is None and operator.size <= (CHEAP_LU if not operator.weights.fuses else 32)
+        cheap = recipe.hierarchy is None and operator.size <= (
+            NO_LOOK_AHEAD if not operator.weights.fuses else 32
+        )
         look_ahead = None if problem.exact or cheap else LookAhead.of(bellman, 1 / recipe.horizon.value)
         stepper, memory = Newton(evaluator, look_ahead, problem.exact), evaluator.first_memory()
     outcome = solve_discounted(bellman, stepper, memory, aim)
@@ -140,7 +150,7 @@ def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | N
         bounds=jnp.where(valid, proof.bounds, np.inf),
         status=jnp.where(valid, proof.status, status),
     )
-    return _result(bellman, aim, outcome._replace(proof=proof))
+    return rounded_result(bellman.reward, bellman.temperature, aim, outcome._replace(proof=proof))
 
 
 def _rescue(bellman: Bellman, aim: Aim) -> Outcome:

@@ -19,6 +19,7 @@ from mgjax._jax.pytree import pytree, replaced, static
 from mgjax._linear.status import Method
 from mgjax._models.tables import Pattern, Table
 from mgjax._sparse.layouts import take
+from mgjax._sparse.operators import Operator
 from mgjax._sparse.sums import add_to_pair
 
 # On a model this small, a sweep in NumPy is mostly Python's overhead. Compiling pays after this many.
@@ -33,6 +34,10 @@ class Sweeps:
 
     policy_sweeps: int = static()
     gauss_seidel: bool = static(default=False)
+
+    def under_policy(self, chain: Operator, change: Any) -> Any:
+        """The whole change of one iteration, from that of its greedy update."""
+        return repeat(self.policy_sweeps, lambda _, old: old + change - chain @ old, change)
 
     def step(self, bellman: Bellman, progress: Progress, budget: Any) -> Step:
         xp, backup, weights = namespace(budget), progress.backup, bellman.operator.weights
@@ -75,10 +80,7 @@ def _iterate(method: Sweeps, problem: Bellman, allowed: Any, budget: Any) -> tup
             change = highest(gains, temperature)
             return correction + change, change
         change, policy = maximum(gains, temperature)
-        chain = operator.under(policy)
-        return correction + repeat(
-            method.policy_sweeps, lambda _, old: old + change - chain @ old, change
-        ), change
+        return correction + method.under_policy(operator.under(policy), change), change
 
     sweep = _gauss_seidel(problem) if method.gauss_seidel else synchronous
 

@@ -37,6 +37,10 @@ HOST_PLAN = Plan(coarsest_size=2500, least_eliminated=0.2, reduction=3.0, reusab
 SHORT_HORIZON = 0.03
 # Once multigrid has stalled, a sparse LU is worth this long a wait.
 MAX_LU_COST = 1e11
+# SuperLU reserves 30 places for each entry, and counts them in 32 bits.
+MAX_LU_ENTRIES = 2**31 // 40
+# The numbers in the factors of a banded LU, which take 8 bytes each.
+MAX_BAND = 2**28
 # Past this size a sparse LU seldom beats multigrid, so its cost is estimated only if multigrid is slow.
 LU_SIZE = 30_000
 # Values span many orders of magnitude if the first bound is too coarse for this share of the states.
@@ -59,6 +63,8 @@ class Structure:
 
     def _band_cost(self, jumps: np.ndarray) -> tuple[float, int, int]:
         behind, ahead = -int(jumps.min(initial=-1)), int(jumps.max(initial=1))
+        if self.size * (behind + 2 * ahead) > MAX_BAND:
+            return np.inf, behind, ahead
         return self.size * (0.15 * behind * ahead + 8 * (behind + 2 * ahead)), behind, ahead
 
     @cached_property
@@ -78,6 +84,8 @@ class Structure:
         SciPy numbers them so that moves lead to lower numbers. Then a row fills in only within the
         components that it enters.
         """
+        if self.graph.nnz + self.size > MAX_LU_ENTRIES:
+            return np.inf, None
         labels = self.operator.weights.components
         sizes = np.bincount(labels).astype(float)
         if sizes.size == 1 or sizes.max() ** 2 > self.multigrid_cost:
@@ -92,6 +100,8 @@ class Structure:
 
     @cached_property
     def sparse_cost(self) -> float:
+        if self.graph.nnz + self.size > MAX_LU_ENTRIES:
+            return np.inf
         if self.operator.weights.longest_row <= 1:  # a deterministic chain fills in almost nothing
             return 400 * self.size
         return sparse_lu_cost(self.graph)
@@ -132,23 +142,24 @@ def candidates(
             _iterative(refresh(unpack_default(given.levels), _for_cycles(operator)), 3, given.schedule),
             weighted=True,
         )
-    yield from _own_candidates(operator, structure, like)
+    yield from _own_candidates(structure, like)
     if (factors := Elimination.of(operator)) is not None:
         yield Direct(factors, Method.ELIMINATION)
 
 
-def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iterator[Solver]:
+def _own_candidates(structure: Structure, like: Any) -> Iterator[Solver]:
     """A direct solver that fails has met a horizon that no residual can prove, so nothing follows it."""
-    if (direct := _by_shape(operator, structure, structure.krylov_cost)) is not None:
+    operator = structure.operator
+    if (direct := _by_shape(structure, structure.krylov_cost)) is not None:
         yield direct
         return
     if (like is None or like.method == Method.KRYLOV) and structure.relaxes_fast:
         yield _krylov(_for_cycles(operator))
-    if (direct := _by_graph(operator, structure, structure.multigrid_cost)) is not None:
+    if (direct := _by_graph(structure, structure.multigrid_cost)) is not None:
         yield direct
         return
     if like is None or like.method != Method.SPARSE_LU:
-        for solver in _multigrid(operator, structure, like):
+        for solver in _multigrid(structure, like):
             yield solver
             if structure.wide:
                 break
@@ -160,8 +171,9 @@ def _own_candidates(operator: Operator, structure: Structure, like: Any) -> Iter
         )
 
 
-def _multigrid(operator: Operator, structure: Structure, like: Any) -> Iterator[Solver]:
+def _multigrid(structure: Structure, like: Any) -> Iterator[Solver]:
     """First on an occupancy from a few sweeps. Colliding flows and deep wells need the true one."""
+    operator = structure.operator
     finest, refreshed = (
         _for_cycles(operator),
         like is not None and like.method == Method.MULTIGRID and like.weighted,
@@ -179,8 +191,9 @@ def _multigrid(operator: Operator, structure: Structure, like: Any) -> Iterator[
         yield replaced(_iterative(default_levels(operator, HOST_PLAN, levels[0].occupancy), 2), weighted=True)
 
 
-def _by_shape(operator: Operator, structure: Structure, budget: float) -> Direct | None:
+def _by_shape(structure: Structure, budget: float) -> Direct | None:
     """A dense or banded LU that costs less than the budget."""
+    operator = structure.operator
     if structure.dense_cost <= min(budget, 1e5):
         return Direct(DenseFactors.of(operator), Method.DENSE_LU)
     cost, behind, ahead = structure.band
@@ -191,13 +204,12 @@ def _by_shape(operator: Operator, structure: Structure, budget: float) -> Direct
     return Direct(DenseFactors.of(operator), Method.DENSE_LU)
 
 
-def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct | None:
+def _by_graph(structure: Structure, budget: float) -> Direct | None:
     """Any LU that costs less than the budget."""
+    operator = structure.operator
     cost, order = structure.components
     if (
-        direct := _by_shape(
-            operator, structure, min(budget, cost, 1000 * structure.size + 100 * structure.graph.nnz)
-        )
+        direct := _by_shape(structure, min(budget, cost, 1000 * structure.size + 100 * structure.graph.nnz))
     ) is not None:
         return direct
     if cost <= budget:
@@ -205,7 +217,7 @@ def _by_graph(operator: Operator, structure: Structure, budget: float) -> Direct
     # On a large chain the estimate itself would cost too much, and fill that small is found by elimination.
     if structure.size <= LU_SIZE and structure.sparse_cost <= min(budget, structure.dense_cost):
         return Direct(SparseFactors.of(operator), Method.SPARSE_LU)
-    return _by_shape(operator, structure, budget)
+    return _by_shape(structure, budget)
 
 
 def _for_cycles(operator: Operator) -> Operator:

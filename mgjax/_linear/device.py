@@ -37,7 +37,7 @@ class Recipe:
         dense = size <= (SMALL_MODEL if rescued and not table.is_dense else MAX_DENSE_SOLVE)
         if hierarchy is not None or dense or (table.pattern is None and size <= MAX_DENSE_SOLVE):
             return cls(hierarchy, dynamics.horizon, rescued)
-        if table.pattern is None:
+        if table.graph_to_coarsen() is None:
             raise ValueError(
                 f"A model of {size:,} states whose graph is traced needs a hierarchy: the limit for a dense "
                 f"solve is {MAX_DENSE_SOLVE:,}. Close over the model in place of passing it as an argument, "

@@ -26,10 +26,12 @@ COARSE_DISCOUNT = (
     "The discount is so near 1 that the rounding of its own dtype could move the value by over 0.1%. "
     "Pass complement=, which is 1 - discount, in its place."
 )
+FORBIDDEN = "policy takes a forbidden action{}. Mask it with mdp.allowed."
 INVALID_MODEL = (
     "The model is invalid, and was traced when it was made, so it could not be checked then. Look for "
     "NaN or infinity, a negative probability, a transition or policy row that does not sum to 1, a "
-    "forbidden or out-of-range action, or a discount outside [0, 1]. Build it outside jit to find the place."
+    "forbidden or out-of-range action, a successor outside its space, or a discount outside [0, 1]. Build it "
+    "outside jit to find the place."
 )
 
 
@@ -165,14 +167,13 @@ def read_policy(policy: Any, allowed: Any) -> Any:
             axis=1
         )
         return jnp.where(valid[:, None], policy, np.nan)
-    forbidden = "policy takes a forbidden action{}. Mask it with mdp.allowed."
     if policy.ndim == 1:
         require(
             np.isin(policy, np.arange(num_actions)),
             lambda i: f"policy must be an action in 0..{num_actions - 1}, not {policy[i]:g}{at(i)}.",
         )
         actions = policy.astype(np.int32)
-        require(allowed[np.arange(num_states), actions], lambda i: forbidden.format(at((*i, actions[i]))))
+        require(allowed[np.arange(num_states), actions], lambda i: FORBIDDEN.format(at((*i, actions[i]))))
         return actions
     sums = policy.sum(axis=1)
     require(policy >= 0, lambda i: f"policy must be a probability, but is {policy[i]:g}{at(i)}.")
@@ -180,5 +181,5 @@ def read_policy(policy: Any, allowed: Any) -> Any:
         abs(sums - 1) <= tolerance,
         lambda i: f"policy row {i[0]} sums to {sums[i]:.7g}, not 1. Apply softmax to logits.",
     )
-    require((policy == 0) | allowed, lambda i: forbidden.format(at(i)))
+    require((policy == 0) | allowed, lambda i: FORBIDDEN.format(at(i)))
     return policy

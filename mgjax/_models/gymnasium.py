@@ -13,6 +13,8 @@ def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray, np.ndarray]:
 
     `P[state][action]` lists (probability, next state, reward, terminated). A successor can repeat.
     """
+    if hasattr(env[0] if isinstance(env, tuple) else env, "step_env"):
+        raise TypeError("env is one of gymnax's environments. For those, call MDP.from_gymnax.")
     env = env.unwrapped
     if not hasattr(env, "P"):
         raise ValueError(f"env has no transition table P: {env} is not a toy-text environment.")

@@ -1,6 +1,7 @@
 """The Markov decision process."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,9 @@ from mgjax._models.process import Process
 from mgjax._models.rewards import read_transition_rewards
 from mgjax._sparse.convert import as_csr, is_sparse, numpy_if_concrete
 from mgjax._sparse.operators import chosen
+
+if TYPE_CHECKING:
+    from mgjax._models.functions.model import FunctionMDP
 
 
 @pytree
@@ -78,8 +82,9 @@ class MDP(Process):
         if allowed.shape != shape:
             raise ValueError(f"allowed must have shape {shape}, not {allowed.shape}.")
         reward = reward if isinstance(reward, Precise) else readers.as_table(reward, "reward")
+        possible = allowed & ~_forbidden(reward, shape)
         fields, valid = transitions.read_transition(
-            table, shape, rounding, substochastic, termination, allowed & ~_forbidden(reward, shape)
+            table, shape, rounding, substochastic, termination, possible
         )
         assign(self, dynamics=Dynamics(**fields, **discounts), permitted=allowed, emptied=~valid)
         assign(
@@ -87,11 +92,10 @@ class MDP(Process):
             substochastic=bool(substochastic),
             ends_outright=termination is not None and not substochastic,
         )
-        return assign(self, **self._read_reward(reward))
+        return assign(self, **self._read_reward(reward, possible))
 
-    def _read_reward(self, table: Any) -> dict[str, Any]:
-        shape = (self.num_states, self.num_actions)
-        allowed, per_transition = numpy_if_concrete(self.permitted) & ~_forbidden(table, shape), False
+    def _read_reward(self, table: Any, allowed: Any) -> dict[str, Any]:
+        shape, per_transition = (self.num_states, self.num_actions), False
         if isinstance(table, Precise):
             rewards = table
         elif _is_per_action(table, shape):
@@ -163,6 +167,66 @@ class MDP(Process):
             transition, reward, discount, substochastic=True, termination=termination, complement=complement
         )
 
+    @classmethod
+    def from_function(
+        cls,
+        outcomes: Callable[[Any, Any, Any], Any],
+        space: Any,
+        num_actions: int,
+        discount: Any = None,
+        params: Any = None,
+        then: Callable[[Any, Any], Any] | None = None,
+        *,
+        complement: Any = None,
+    ) -> "FunctionMDP":
+        """The model of a pure JAX function of one state and one action. A large one is never stored.
+
+        Args:
+            outcomes: `(state, action, params) -> (next_states, probabilities, rewards, terminated)`, each
+                with K outcomes along axis 0, or with one that stands for all. A reward of -inf forbids the
+                action. An outcome that is terminated pays its reward, and its next state is ignored.
+            space: a `Lattice`, a `Grid` or `Reachable`.
+            params: any pytree of arrays. `replace(params=)` changes them, and is differentiable.
+            then: `(state, params) -> ` the same four, for what chance does after any action. The two make
+                one step: their rewards add up, and the discount applies once.
+
+        >>> from mgjax import Lattice
+        >>> def walk(state, action, params):
+        ...     return state + action, 1.0, -1.0, state[0] + action == 10
+        >>> MDP.from_function(walk, Lattice(10), num_actions=2, discount=0.9)
+        MDP(Lattice((10,)), 2 actions, discount 0.9, from a function)
+        """
+        from mgjax._models.functions.model import FunctionMDP  # a subclass, so it cannot be imported above
+
+        return FunctionMDP.read(outcomes, space, num_actions, discount, params, then, complement)
+
+    @classmethod
+    def from_gymnax(
+        cls,
+        env: Any,
+        discount: Any = None,
+        params: Any = None,
+        space: Any = None,
+        num_samples: int | None = None,
+        *,
+        actions: Any = None,
+        complement: Any = None,
+    ) -> "FunctionMDP":
+        """The model of a gymnax environment, without its time limit. `mdp.space` takes its states.
+
+        Args:
+            params: the environment's, if not its default ones.
+            space: for continuous states, a `Grid` over the fields of the state in their order, without
+                `time`. By default, the states that can be reached from a reset.
+            num_samples: for a random step, how many to draw for each state and action. The model is then
+                an estimate.
+            actions: the environment's actions to choose among. By default all, or nine evenly spaced ones
+                along each continuous axis. They become `mdp.actions`.
+        """
+        from mgjax._models.functions.gymnax import read_environment
+
+        return read_environment(env, discount, params, space, num_samples, actions, complement)
+
     @property
     def num_actions(self) -> int:
         return self.dynamics.termination.shape[-2]
@@ -214,7 +278,9 @@ class MDP(Process):
                 table, rounding, reward, self.permitted, self.substochastic, termination, discounts
             )
         elif reward is not None:
-            model = replaced(model, **self._read_reward(readers.as_table(reward, "reward")))
+            reward = readers.as_table(reward, "reward")
+            allowed = numpy_if_concrete(self.permitted) & ~_forbidden(reward, self.rewards.shape)
+            model = replaced(model, **self._read_reward(reward, allowed))
         return model._with_discount(discount, complement)
 
     def __repr__(self) -> str:
@@ -235,16 +301,16 @@ def _masked(reward: jax.Array, allowed: jax.Array, emptied: jax.Array) -> jax.Ar
     return jnp.where(allowed, jnp.where(emptied & (reward != -np.inf), np.nan, reward), -np.inf)
 
 
-def _is_per_action(reward: Any, shape: tuple[int, int]) -> bool:
+def _is_per_action(reward: Any, shape: tuple[int, ...]) -> bool:
     return reward.shape in (shape, shape[:1], (shape[0] * shape[1],))
 
 
-def _per_action(reward: Any, shape: tuple[int, int]) -> Any:
+def _per_action(reward: Any, shape: tuple[int, ...]) -> Any:
     reward = checks.as_floats(reward, "reward").reshape(shape[0], -1)
     return namespace(reward).broadcast_to(reward, shape)
 
 
-def _forbidden(reward: Any, shape: tuple[int, int]) -> Any:
+def _forbidden(reward: Any, shape: tuple[int, ...]) -> Any:
     """The actions whose reward is -inf; per transition, in every entry that is given."""
     if isinstance(reward, Precise):
         return (reward.working() if is_traced(reward) else reward.exact()) == -np.inf

@@ -95,12 +95,15 @@ class Process:
         return transition, termination
 
     def _describe(self, size: str) -> str:
-        discount = "traced"
-        if not is_traced(self.dynamics.discount):
-            number = self.dynamics.discount.exact()
-            discount = f"{number:.12g}" if number.ndim == 0 else f"{number.min():.12g} to {number.max():.12g}"
         storage = "dense" if self.dynamics.table.is_dense else "sparse"
-        return f"{type(self).__name__}({size}, discount {discount}, {storage})"
+        return f"{type(self).__name__}({size}, {describe_discount(self.dynamics.discount)}, {storage})"
+
+
+def describe_discount(discount: Precise) -> str:
+    if is_traced(discount):
+        return "discount traced"
+    number = discount.exact()
+    return f"discount {number.min():.12g}" + (f" to {number.max():.12g}" if number.ndim else "")
 
 
 def _normalised(table: Any, normaliser: Any) -> Any:

@@ -26,6 +26,8 @@ def is_per_action_list(table: Any) -> bool:
 
 def as_table(table: Any, name: str) -> Any:
     """A sparse matrix as it is, a list of matrices as one table, anything else as an array."""
+    if callable(table):
+        raise TypeError(f"{name} must be an array, not a function. For a function, call MDP.from_function.")
     if not is_per_action_list(table):
         return table if is_sparse(table) else checks.as_floats(table, name)
     parts = [as_table(part, name) for part in table]

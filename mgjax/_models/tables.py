@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._jax.precise import Placement, Precise
-from mgjax._jax.pytree import Stored, assemble, is_traced, register
+from mgjax._jax.pytree import Stored, assemble, assign, is_traced, register
 from mgjax._sparse.csr import row_indices
 from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.layouts import Dense, Layout, scattered
@@ -99,6 +99,8 @@ class Table(Stored):
 
     _matrix: HostMatrix | None = None
     _has_actions = False
+    # Where the positions are traced, this may give those of a model that is much like it.
+    similar: Callable[[], Pattern] | None = None
 
     @classmethod
     def on_pattern(
@@ -148,6 +150,14 @@ class Table(Stored):
         return self.pattern
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.shape
+
+    def graph_to_coarsen(self) -> Pattern | None:
+        """Its own pattern, or a similar one, or None."""
+        return self.pattern or (self.similar() if self.similar else None)
+
+    @property
     def is_dense(self) -> bool:
         return isinstance(self.layout if "layout" in vars(self) else self._known_pattern._dense, Dense)
 
@@ -174,14 +184,17 @@ class Table(Stored):
         """Other numbers in the same positions."""
         if isinstance(contents, HostMatrix) or ("pattern" in vars(self) and self.pattern):
             return Table.on_pattern(self._known_pattern, contents)
-        return Table.on_layout(self.layout, contents)
+        return assign(Table.on_layout(self.layout, contents), similar=self.similar)
 
     def chain_holding(self, contents: HostMatrix | Precise) -> "Table":
         """A policy's chain with these numbers."""
         if isinstance(contents, HostMatrix) or ("pattern" in vars(self) and self.pattern):
             return Table.on_pattern(self._known_pattern.merged, contents)
         assert self.merging is not None
-        return Table.on_layout(self.merging.layout, contents)
+        similar = self.similar
+        return assign(
+            Table.on_layout(self.merging.layout, contents), similar=similar and (lambda: similar().merged)
+        )
 
     def filled(self) -> "Table":
         """With the leaves that it would have if it were concrete."""

@@ -37,11 +37,14 @@ def read_transition(
     A row for which `matters` is false may be invalid, and then counts as empty.
     """
     check_index_range(math.prod(shape), "transition")
-    if not is_sparse(given):
+    if not is_sparse(given) and not isinstance(given, Table):
         check_index_range(given.size, "A dense transition")
     ending = _read_termination(termination, shape, matters)
     if is_traced(given):
-        table, faulty = _traced_table(given, shape), np.zeros(shape, bool)
+        table, faulty = (
+            given if isinstance(given, Table) else _traced_table(given, shape),
+            np.zeros(shape, bool),
+        )
     else:
         table, faulty = _host_table(given, shape, np.zeros(shape, bool) if is_traced(matters) else matters)
     limits = checks.sum_tolerance(rounding), rounding if substochastic else None

@@ -105,7 +105,7 @@ def following_hierarchy(
 
     If its numbers are traced, or it has actions, the hierarchy is that of typical numbers on the same graph.
     """
-    pattern, has_actions = dynamics.table.pattern, len(dynamics.termination.shape) == 2
+    pattern, has_actions = dynamics.table.graph_to_coarsen(), len(dynamics.termination.shape) == 2
     typical = (pattern.merged if has_actions else pattern).typical
     if is_traced(dynamics) or has_actions:
         complement = TYPICAL_LEAK if is_traced(dynamics.complement) else dynamics.complement.exact()

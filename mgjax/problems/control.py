@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mgjax._models.functions.spaces import Grid
 from mgjax._models.mdp import MDP
 from mgjax.problems._builders import count_states, from_moves, on_grid, random_moves, random_walls, states
 
@@ -20,8 +21,9 @@ def mountain_car(
     if side < 2:
         raise ValueError(f"side must be at least 2, not {side}.")
     step = 0.23 / side if time_step is None else time_step
-    low, extent = np.array([[-1.0], [-4.0]]), np.array([[2.0], [8.0]])
-    nodes = low + extent * np.array(np.divmod(states(side, side), side)) / (side - 1)
+    indices = states(side, side)
+    grid = Grid([-1, -4], [1, 4], (side, side), interpolation="simplex")
+    nodes = grid.state(indices).T
 
     def rate(point: np.ndarray, force: float) -> np.ndarray:
         position, velocity = point
@@ -38,13 +40,8 @@ def mountain_car(
         position, speed = moved[0], np.minimum(abs(moved[1]), 4)
         rewards.append(np.select([position < -1, position > 1], [-1.0, 1 - speed / 2]))
 
-        scaled = np.clip((moved - low) / extent, 0, 1) * (side - 1)
-        cell = np.minimum(scaled.astype(int), side - 2)
-        fraction, corner = scaled - cell, cell[0] * side + cell[1]
-        larger, smaller, stays = fraction.max(axis=0), fraction.min(axis=0), abs(position) <= 1
-        middle = corner + np.where(fraction[0] >= fraction[1], side, 1)
-        vertices = (corner, 1 - larger), (middle, larger - smaller), (corner + side + 1, smaller)
-        matrices.append(from_moves([(vertex, weight * stays) for vertex, weight in vertices]))
+        corners, weights, _ = grid.corners(moved.T, np.float64)
+        matrices.append(from_moves(list(zip(corners.T, weights.T * (abs(position) <= 1), strict=True))))
     discount = 0.6**step if discount is None else discount
     return MDP(matrices, np.transpose(rewards), discount, substochastic=True)
 

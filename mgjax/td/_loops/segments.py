@@ -1,6 +1,5 @@
 """A long run as a series of continued runs. Between them it can show progress, and hear Ctrl-C."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.native import count_work
+from mgjax._progress import progress_bar
 from mgjax.td._loops.advance import Plan, begin
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
@@ -60,17 +60,13 @@ def _even_part(total: int, most: int) -> int:
 def in_segments(
     advance: Callable[[Any, Plan], Any], state: Any, plan: Plan, steps: int, progress: bool
 ) -> tuple[RunState, Any]:
-    every, done, histories, bar = plan.record_every, 0, [], None
+    every, done, histories = plan.record_every, 0, []
     stride = (
         every * _even_part(plan.num_steps // every, steps // every)
         if steps >= every
         else _even_part(every, steps)
     )
-    if progress:
-        from tqdm.auto import tqdm
-
-        bar = tqdm(total=plan.num_steps, unit="step", unit_scale=True)
-    with contextlib.nullcontext() if bar is None else bar:
+    with progress_bar(progress, total=plan.num_steps, unit="step", unit_scale=True) as bar:
         while (left := plan.num_steps - done) > 0:
             length = min(left, stride if stride >= every else min(stride, every - done % every))
             state, history = jax.block_until_ready(advance(state, Plan(length, min(every, length))))

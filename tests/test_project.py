@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from mgjax._evaluation import discounted
+from mgjax._control import average as average_control
+from mgjax._control import finite_horizon
+from mgjax._evaluation import average, discounted, stationary
 from mgjax._models import mdp, mrp
 from mgjax._models.functions import spaces
 
@@ -54,7 +56,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("module", [mrp, mdp, spaces, discounted])
+@pytest.mark.parametrize(
+    "module", [mrp, mdp, spaces, discounted, average, stationary, average_control, finite_horizon]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(module)
     assert results.attempted and not results.failed

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments.benchmarks import batches, composing, functions, planning
+from experiments.benchmarks import batches, composing, continuing, functions, planning
 from experiments.benchmarks.models import (
     CHAINS,
     DECISION_PROCESSES,
@@ -51,6 +51,9 @@ FULL: dict[str, Callable[[], Iterable[Row]]] = {
     "taxi": planning.taxi,
     "growth": lambda: planning.growth(1_000_000),
     "savings": lambda: functions.measure_savings(100_000),
+    "average": lambda: continuing.average_control(300),
+    "stationary": lambda: continuing.stationary(CHAINS | HARD_CHAINS, 250_000),
+    "horizon": lambda: (row for size in (10_000, 90_000) for row in continuing.finite_horizon(CONTROL, size)),
     "huge": functions.measure_huge,
     "learning": lambda: _learning(False),
 }

@@ -13,17 +13,18 @@ import mgjax as mg
 from experiments.benchmarks.timing import RTOL, Row, in_process, once
 
 INCOMES, CHOICES = 10, 51
-# The options of each of mdpax's problems, and its discount.
+# The options of each of mdpax's problems, and its discount: 1 stands for average reward.
 # Mirjalili's is smaller than its default, so that mdpax finishes it.
 INVENTORIES = {
     "De Moor": ({"max_useful_life": 4}, 0.99),
     "Mirjalili": ({"max_order_quantity": 8, "max_demand": 8}, 0.95),
+    "Hendrix": ({}, 1),
 }
 
 
-def _incomes() -> tuple[np.ndarray, np.ndarray]:
+def _incomes(count: int = INCOMES) -> tuple[np.ndarray, np.ndarray]:
     """Levels of income, and the chance of each after each."""
-    logarithms = np.linspace(-0.7, 0.7, INCOMES)
+    logarithms = np.linspace(-0.7, 0.7, count)
     odds = np.exp(-0.5 * ((logarithms - 0.9 * logarithms[:, None]) / 0.15) ** 2)
     return np.exp(logarithms), odds / odds.sum(axis=1, keepdims=True)
 
@@ -34,9 +35,9 @@ def _utility(wealth: Any, income: Any, saved: Any, size: int) -> Any:
     return jnp.where((consumed > 0) & (saved >= 0) & (saved < size), -1 / consumed, -np.inf)
 
 
-def savings(num_states: int, discount: float) -> mg.MDP:
+def savings(num_states: int, discount: float, incomes: int = INCOMES) -> mg.MDP:
     """Choose next period's wealth, within 25 cells of today's. Then income changes."""
-    size = num_states // INCOMES
+    size = num_states // incomes
 
     def choose(state: Any, action: Any, params: Any) -> Any:
         saved = state[0] + action - CHOICES // 2
@@ -44,13 +45,15 @@ def savings(num_states: int, discount: float) -> mg.MDP:
 
     def shock(state: Any, params: Any) -> Any:
         return (
-            jnp.stack([jnp.full(INCOMES, state[0]), jnp.arange(INCOMES)], axis=1),
+            jnp.stack([jnp.full(incomes, state[0]), jnp.arange(incomes)], axis=1),
             params[1][state[1]],
             0.0,
             False,
         )
 
-    return mg.MDP.from_function(choose, mg.Lattice((size, INCOMES)), CHOICES, discount, _incomes(), shock)
+    return mg.MDP.from_function(
+        choose, mg.Lattice((size, incomes)), CHOICES, discount, _incomes(incomes), shock
+    )
 
 
 def savings_by_hand(num_states: int, discount: float) -> jax.Array:
@@ -82,10 +85,15 @@ def savings_by_hand(num_states: int, discount: float) -> jax.Array:
 
 
 def inventory(name: str) -> tuple[Any, float]:
-    from mdpax.problems.perishable_inventory import de_moor_single_product, mirjalili_platelet
+    from mdpax.problems.perishable_inventory import (
+        de_moor_single_product,
+        hendrix_two_product,
+        mirjalili_platelet,
+    )
 
     problems = {
         "De Moor": de_moor_single_product.DeMoorSingleProductPerishable,
+        "Hendrix": hendrix_two_product.HendrixTwoProductPerishable,
         "Mirjalili": mirjalili_platelet.MirjaliliPlateletPerishable,
     }
     return problems[name](**INVENTORIES[name][0]), INVENTORIES[name][1]
@@ -110,6 +118,7 @@ def _solve(job: str, *arguments: Any) -> Iterator[Any]:
     """The seconds, the peak memory in GiB, and what the solver found."""
     jax.config.update("jax_enable_x64", job != "savings")
     if job in ("wrapped", "mdpax"):
+        from mdpax.solvers.relative_value_iteration import RelativeValueIteration
         from mdpax.solvers.value_iteration import ValueIteration
 
         problem, discount = inventory(*arguments)
@@ -120,9 +129,11 @@ def _solve(job: str, *arguments: Any) -> Iterator[Any]:
         if job == "savings":
             return mg.policy_iteration(savings(*arguments)).value
         if job == "wrapped":
-            return problem.action_space[mg.policy_iteration(wrapped(problem, discount)).policy]
+            optimise = mg.policy_iteration if discount < 1 else mg.optimise_average
+            return problem.action_space[optimise(wrapped(problem, discount)).policy]
+        solver = ValueIteration if discount < 1 else RelativeValueIteration
         return (
-            ValueIteration(problem, gamma=discount, epsilon=1e-4, max_batch_size=64, verbose=0).solve().policy
+            solver(problem, gamma=float(discount), epsilon=1e-4, max_batch_size=64, verbose=0).solve().policy
         )
 
     jax.devices()
@@ -143,9 +154,9 @@ def measure_savings(num_states: int, discounts: tuple[float, ...] = (0.98, 0.999
 def measure_inventories() -> Iterator[Row]:
     for name in INVENTORIES:
         ((seconds, memory, policy),) = in_process(_solve, "wrapped", name)
-        # It is stopped at fifteen times our time, which can only understate our lead.
-        finished = in_process(_solve, "mdpax", name, limit=min(15 * seconds, 600))
-        peer, note = ("mdpax, stopped", min(15 * seconds, 600)), f"peak {memory:.2f} GiB"
+        # It is stopped at a hundred times our time or five minutes, which can only understate our lead.
+        finished = in_process(_solve, "mdpax", name, limit=min(100 * seconds, 300))
+        peer, note = ("mdpax, stopped", min(100 * seconds, 300)), f"peak {memory:.2f} GiB"
         if finished:
             peer, note = (
                 ("mdpax", finished[0][0]),
@@ -155,7 +166,12 @@ def measure_inventories() -> Iterator[Row]:
 
 
 def measure_huge() -> Iterator[Row]:
-    ((seconds, memory, _),) = in_process(_solve, "savings", 10**7, 0.95)
+    ((seconds, memory, _),) = in_process(_solve, "savings", 10**7, 0.95, 4)
     yield Row(
-        "from functions", "savings, 10 million states", "", math.nan, seconds, note=f"peak {memory:.2f} GiB"
+        "from functions",
+        "savings, 10 million states, 2 billion entries",
+        "",
+        math.nan,
+        seconds,
+        note=f"peak {memory:.2f} GiB",
     )

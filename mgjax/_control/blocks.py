@@ -5,7 +5,7 @@ no table of advantages to tell when the actions are decided, so it goes on until
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,10 +20,11 @@ from mgjax._control.newton import SETTLING, Newton, change_between
 from mgjax._control.solve import Result, rounded_result
 from mgjax._control.sweeps import Sweeps
 from mgjax._jax.forms import largest
+from mgjax._limits import check_memory
 from mgjax._linear.residual import ROUNDINGS
 from mgjax._linear.status import Method, Status
 from mgjax._linear.tolerance import HEADROOM, MARGIN, NEGLIGIBLE, Proof, Tolerance
-from mgjax._models.functions.backups import all_actions, best_actions, summarise_advantages
+from mgjax._models.functions.backups import Summary, all_actions, best_actions, summarise_advantages
 from mgjax._models.functions.rows import rows_of
 from mgjax._models.functions.rules import Rules
 from mgjax._sparse.csr import without_diagonal
@@ -48,29 +49,48 @@ class BlockBellman:
     temperature: float | None
     devices: Sequence[Any] | None
     bonus: Any = 0.0  # added to each state's rewards
+    _last_chain: list[Any] = field(default_factory=list, init=False)
 
     def back_up(self, value: Pair) -> Backup:
         """Without a temperature it holds no advantages."""
-        rules, hard = self.rules, self.temperature is None
-        roundoff = (ROUNDINGS + rules.width + (rules.chance.width if rules.chance else 0)) * UNIT_ROUNDOFF
-        arguments = (
-            rules,
-            self.discounts,
-            value[0],
-            best_actions if hard else all_actions,
-            UNIT,
-            roundoff,
-            self.devices,
-        )
-        if hard:
-            gains, rounding, (best, policy, slack) = None, None, summarise_advantages(*arguments)
+        if self.temperature is None:
+            gains, rounding, (best, policy, slack) = (
+                None,
+                None,
+                self._summarised(value[0], best_actions, UNIT),
+            )
         else:
-            gains, rounding = map(np.ascontiguousarray, summarise_advantages(*arguments))
+            gains, rounding = self.advantages(value[0])
             best, policy, slack = greedy_step(gains, rounding, self.temperature)
         return Backup((value[0], np.zeros(best.size)), gains, rounding, policy, best + self.bonus, slack)
 
+    def advantages(self, value: np.ndarray, paid: bool = True) -> tuple[Any, Any]:
+        """They and their rounding, [A, S]. Unless `paid`, the rewards shrink to nothing but still forbid."""
+        job = "A table of all states and actions"
+        check_memory(64.0 * value.size * self.rules.num_actions, job, "Use fewer of them")
+        gains, rounding = self._summarised(value, all_actions, UNIT if paid else 1 / NEGLIGIBLE)
+        return np.ascontiguousarray(gains), np.ascontiguousarray(rounding)
+
+    def _summarised(self, value: np.ndarray, summary: Summary, unit: Any) -> tuple[np.ndarray, ...]:
+        rules = self.rules
+        roundoff = (ROUNDINGS + rules.width + (rules.chance.width if rules.chance else 0)) * UNIT_ROUNDOFF
+        return summarise_advantages(rules, self.discounts, value, summary, unit, roundoff, self.devices)
+
+    def sweeps_per_evaluation(self, method: Any) -> int:
+        """How many passes over all actions cost as much as evaluating one policy."""
+        rules, size = self.rules, self.rules.space.size
+        cost = evaluation_cost(size, size * min(rules.full_width, size), method)
+        return int(cost / (size * (20 + ENTRY_COST * rules.num_actions * rules.width)))
+
     def chain(self, policy: np.ndarray, least: float = UNLIKELY) -> tuple[Operator, np.ndarray]:
-        """A policy's operator, and its reward without the entropy."""
+        """A policy's operator, and its reward without the entropy. The last one is kept, and no other."""
+        last = self._last_chain
+        if not (last and np.array_equal(last[0], policy) and (policy.ndim == 1 or least >= UNLIKELY)):
+            last.clear()
+            last.extend((policy, self._chain(policy, least)))
+        return last[1][0], last[1][1] + self.bonus
+
+    def _chain(self, policy: np.ndarray, least: float) -> tuple[Operator, np.ndarray]:
         remedy = "Use fewer states or outcomes"
         if policy.ndim == 1:
             rows = rows_of(self.rules, np.arange(policy.size, dtype=np.int32), policy, remedy)
@@ -81,7 +101,7 @@ class BlockBellman:
         weights = HostMatrix(without_diagonal(rows.matrix))
         weights.csr.sort_indices()
         leak = self.discounts[1] + self.discounts[0] * rows.ending
-        return Operator.from_weights(weights, leak), rows.reward / UNIT + self.bonus
+        return Operator.from_weights(weights, leak), rows.reward / UNIT
 
 
 @dataclass(frozen=True)
@@ -112,29 +132,24 @@ class _BlockStep:
     def step(self, bellman: BlockBellman, progress: Progress, budget: Any) -> Step:
         if self.sweeps is None and not self.newton.exact:
             progress = self._look_ahead(bellman, progress)
-        backup, memory = progress.backup, progress.memory
+        backup, (high, low) = progress.backup, progress.backup.value
         if self.sweeps is not None and not self.sweeps.policy_sweeps:
-            return Step(
-                (backup.value[0] + backup.residual, backup.value[1]), backup.policy, 1, Method.SWEEPS, None
-            )
-        same = memory is not None and np.array_equal(backup.policy, progress.policy)
-        chain, paid = memory[0] if same else bellman.chain(backup.policy)
+            return Step((high + backup.residual, low), backup.policy, 1, Method.SWEEPS, None)
+        if progress.memory is not None and not np.array_equal(backup.policy, progress.policy):
+            progress.memory.retire()
+        chain, paid = bellman.chain(backup.policy)
         if self.sweeps is not None:
-            value = backup.value[0] + self.sweeps.under_policy(chain, backup.residual), backup.value[1]
-            return Step(value, backup.policy, 1, Method.SWEEPS, ((chain, paid), None))
+            value = high + self.sweeps.under_policy(chain, backup.residual), low
+            return Step(value, backup.policy, 1, Method.SWEEPS, None)
         rhs = np.where(self.newton.is_settled(progress), 0, backup.residual)
-        progress = progress._replace(memory=memory and memory[1])
-        step = self.newton.correct(
-            progress, rhs, paid if bellman.temperature is None else None, None, backup.policy, chain
-        )
-        return step._replace(memory=((chain, paid), step.memory))
+        paid_alone = paid if bellman.temperature is None else None
+        return self.newton.correct(progress, rhs, paid_alone, None, backup.policy, chain)
 
     def _look_ahead(self, bellman: BlockBellman, progress: Progress) -> Progress:
         """Sweeps, for as long as they keep changing the policy and cost less than an evaluation."""
-        rules, size, first = bellman.rules, progress.allowed.size, None
-        cost = evaluation_cost(size, size * min(rules.full_width, size), progress.method)
+        first = None
         change = change_between(progress.policy, progress.backup.policy) if progress.iterations else 1
-        for _ in range(int(cost / (size * (20 + ENTRY_COST * rules.num_actions * rules.width)))):
+        for _ in range(bellman.sweeps_per_evaluation(progress.method)):
             if change <= SETTLING * (first or 0):
                 break
             old = progress.backup
@@ -170,10 +185,10 @@ def solve_in_blocks(
 
     progress, status = settle(bellman, _Settled(tolerance), zeros, watch and partial(watch, UNIT))
     backup, hard = progress.backup, bellman.temperature is None
-    same = hard and progress.memory is not None and np.array_equal(backup.policy, progress.policy)
-    chain, paid = progress.memory[0] if same else bellman.chain(backup.policy, 0)
+    if progress.memory is not None:
+        progress.memory.retire()
+    chain, paid = bellman.chain(backup.policy, 0)
     paid = paid if hard else paid - bellman.temperature * chosen(backup.policy, np.log(backup.policy))
-    progress = progress._replace(memory=None)
     # The policy's chain, as a process with one action, gives each state's scale and the sign of the values.
     own = Bellman(Operator(chain.weights, chain.leak[None], chain.diagonal[None]), paid[None], None)
     only = Backup(backup.value, zeros[None], zeros[None], zeros.astype(np.int32), zeros, zeros)

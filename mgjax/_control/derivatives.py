@@ -75,8 +75,7 @@ def with_block_derivatives(
 ) -> Result:
     """The same for a model that is not stored. Without a temperature, only the best actions are run."""
     hard, fixed, policy = temperature is None, detached(given), np.asarray(result.policy)
-    discount, complement = working(given.discounts)
-    operator = MatrixFree(given.rules, discount, complement, result.policy if hard else None)
+    operator = MatrixFree(given.rules, given.discount, given.complement, result.policy if hard else None)
     system = Partial(lambda: set_up(fixed.under(policy).dynamics, None, np.int32(UNLIMITED), throw))
     model = operator, compiled(MatrixFree.rewards, operator), working(temperature)
     return _attach((*model, np.zeros_like(policy) if hard else policy), system, tolerance, result, throw)

@@ -43,8 +43,8 @@ class HostEvaluator:
         last: HostSolver | None = progress.memory
         if task.start is not None and abs(left := task.rhs - chain @ task.start[0]).max() <= task.atol:
             return Refined(task.start, abs(left), 0, Status.CONVERGED), progress.method, None
-        if last is None or not np.array_equal(policy, progress.policy):
-            last = HostSolver(chain, self.hierarchy, last.current if last else None)
+        if last is None or last.current is None or not np.array_equal(policy, progress.policy):
+            last = HostSolver(chain, self.hierarchy, last.retire() if last else None)
         for solver in last:
             result = refine(chain, solver, task, CYCLES_PER_POLICY)
             if result.status in (Status.CONVERGED, Status.ROUNDING):

@@ -16,7 +16,8 @@ class EndlessError(Exception):
     def __init__(self, state: int, reason: str) -> None:
         super().__init__(
             f"The optimal value of state {state} is infinite or undefined: with discount 1, {reason}. "
-            "Lower the discount, or let the episode end."
+            "Lower the discount, or let the episode end. For the best reward a step, call optimise_average, "
+            "and for a fixed number of steps backward_induction."
         )
 
 

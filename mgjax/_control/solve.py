@@ -1,5 +1,6 @@
 """One control problem, solved on the host or compiled, under the criterion that its discount calls for."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -102,24 +103,34 @@ def solve_on_host(
 ) -> Result:
     """`stepper` is None for policy iteration. `watch` is given the unit first."""
     bellman, aim, status = _pose(problem)
-    watching = None if watch is None else partial(watch, aim.unit)
-    try:
-        if status != Status.CONVERGED:
-            outcome = unsolved(bellman, status)
-        elif aim.leak >= LEAST_LEAK:
-            stepper = stepper or _host_newton(bellman, hierarchy, problem.exact)
-            outcome = solve_discounted(bellman, stepper, None, aim, watching, stride)
-        else:
+    outcome = None
+    if status == Status.CONVERGED:
+        with contextlib.suppress(*tolerated):
+            watching = None if watch is None else partial(watch, aim.unit)
+            outcome = solve_posed(bellman, aim, stepper, hierarchy, problem.exact, watching, stride)
+        status = Status.ENDLESS
+    return rounded_result(bellman.reward, bellman.temperature, aim, outcome or unsolved(bellman, status))
 
-            def make_newton(reduced: Bellman) -> Newton:
-                return replaced(_host_newton(reduced, hierarchy, problem.exact), exact=True)
 
-            outcome = Total(make_newton, replaced(aim, leak=np.float64(0)), stepper, watching, stride).solve(
-                bellman
-            )
-    except tolerated:
-        outcome = unsolved(bellman, Status.ENDLESS)
-    return rounded_result(bellman.reward, bellman.temperature, aim, outcome)
+def solve_posed(
+    bellman: Bellman,
+    aim: Aim,
+    stepper: Stepper | None = None,
+    hierarchy: Hierarchy | None = None,
+    exact: bool = False,
+    watch: Callable[[Progress], None] | None = None,
+    stride: int = 2**30,
+) -> Outcome:
+    """On the host, under the criterion that the least leak calls for."""
+    if aim.leak >= LEAST_LEAK:
+        return solve_discounted(
+            bellman, stepper or _host_newton(bellman, hierarchy, exact), None, aim, watch, stride
+        )
+
+    def make_newton(reduced: Bellman) -> Newton:
+        return replaced(_host_newton(reduced, hierarchy, exact), exact=True)
+
+    return Total(make_newton, replaced(aim, leak=np.float64(0)), stepper, watch, stride).solve(bellman)
 
 
 def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | None) -> Result:

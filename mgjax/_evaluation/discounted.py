@@ -13,7 +13,7 @@ from mgjax._linear.derivatives import Linearisation, with_derivatives
 from mgjax._linear.failures import check_converged
 from mgjax._linear.solve import System, set_up
 from mgjax._linear.status import method_name
-from mgjax._linear.tolerance import UNLIMITED, Tolerance, read_tolerance
+from mgjax._linear.tolerance import UNLIMITED, Answer, Tolerance, read_tolerance
 from mgjax._models.checks import read_vector
 from mgjax._models.dynamics import Dynamics
 from mgjax._models.mrp import MRP, require_mrp
@@ -24,10 +24,10 @@ from mgjax._sparse.sums import Pair
 
 @pytree
 class Solution:
-    """A value or occupancy with its certificate.
+    """A value, an occupancy or a distribution, with its certificate.
 
     Attributes:
-        error_bound: a proved limit on max|value - truth|; for occupancy, on Σ|value - truth|.
+        error_bound: a proved limit on max|value - truth|; for the other two, on Σ|value - truth|.
         state_bounds: [S], a proved limit on each state's error.
         converged: whether `error_bound` is at most rtol times the same norm of `value`, and each state's
             bound at most state_rtol times its own scale.
@@ -40,6 +40,17 @@ class Solution:
     converged: jax.Array
     num_cycles: jax.Array
     method_code: jax.Array
+
+    @classmethod
+    def of(cls, answer: Answer) -> "Solution":
+        return cls(
+            answer.value,
+            answer.error_bound,
+            answer.state_bounds,
+            answer.converged,
+            answer.count,
+            answer.method,
+        )
 
     @property
     def method(self) -> Any:
@@ -122,10 +133,7 @@ def _certified(
     system = set_up(dynamics, hierarchy, tolerance.limit, throw, rhs, guess, tolerance)
     answer, culprit = system.solve(rhs, guess, tolerance, transposed)
 
-    solution = Solution(
-        answer.value, answer.error_bound, answer.state_bounds, answer.converged, answer.count, answer.method
-    )
-    solution = put(solution, (dynamics, rhs))
+    solution = put(Solution.of(answer), (dynamics, rhs))
     if traced:
         linearisation = Linearisation(
             Partial(_same, system),

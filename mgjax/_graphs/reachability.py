@@ -26,14 +26,21 @@ def closed_states(operator: Operator) -> Any:
 
     Such a class makes I - γP singular. Its value is 0 if it pays nothing, and otherwise does not exist.
     """
+    if isinstance(operator.weights, HostMatrix) and operator.leak.all():
+        return operator.leak == 0
+    return closed_classes(operator)[0]
+
+
+def closed_classes(operator: Operator) -> tuple[Any, Any]:
+    """`closed_states`, and a label under S that each shares with just the closed states of its own class."""
     weights, ends = operator.weights, operator.leak != 0
     if isinstance(weights, HostMatrix):
-        return ~ends if ends.all() else closed_components(weights, ends).take(weights.components)
+        return closed_components(weights, ends).take(weights.components), weights.components
     states = jnp.arange(ends.size, dtype=jnp.int32)
     # A closed class's highest state sees nothing higher, and everything that it sees can return to it.
     highest = _largest_reachable(weights, jnp.where(ends, ends.size, states), ~ends.all())
     lowest = -_largest_reachable(weights, -highest, (highest == states).any())
-    return leading_to(weights.T, (highest == states) & (lowest == states))
+    return leading_to(weights.T, (highest == states) & (lowest == states)), highest
 
 
 def _largest_reachable(weights: Matrix, labels: jax.Array, needed: jax.Array) -> jax.Array:

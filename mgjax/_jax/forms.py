@@ -55,6 +55,22 @@ def repeat(count: Any, step: Callable[[Any, T], T], state: T) -> T:
     return state
 
 
+def scan_backwards(step: Callable[[T, Any], tuple[T, Any]], state: T, inputs: Any, count: int) -> Any:
+    """The outputs of `lax.scan` in reverse, over one array of inputs or None."""
+    if on_device(state):
+        return lax.scan(step, state, inputs, count, reverse=True)[1]
+    outputs = None
+    for index in reversed(range(count)):
+        state, output = step(state, None if inputs is None else inputs[index])
+        outputs = outputs or [
+            None if part is None else np.empty((count, *part.shape), part.dtype) for part in output
+        ]
+        for rows, part in zip(outputs, output, strict=True):
+            if rows is not None:
+                rows[index] = part
+    return outputs
+
+
 def switch(index: Any, branches: Sequence[Callable[..., T]], *operands: Any) -> T:
     """`lax.switch`. The index may be a Boolean, and must be the same for all members of a batch."""
     if not isinstance(index, int) and on_device(index):
@@ -136,6 +152,22 @@ def largest(vector: Any) -> Any:
         return jnp.where(jnp.isnan(vector), jnp.inf, vector).max()
     result = vector.max()
     return result if result == result else np.float64(np.inf)
+
+
+def sum_in_groups(numbers: Any, groups: Any) -> Any:
+    """For each entry, the sum of those in its group. Groups are numbered from 0 to at most the length."""
+    if namespace(numbers, groups) is np:
+        return np.bincount(groups, numbers).take(groups)
+    return jax.ops.segment_sum(numbers, groups, groups.size + 1)[groups]
+
+
+def largest_in_groups(numbers: Any, groups: Any) -> Any:
+    """Likewise the largest."""
+    if namespace(numbers, groups) is not np:
+        return jax.ops.segment_max(numbers, groups, groups.size + 1)[groups]
+    result = np.full(groups.size + 1, numbers.min())
+    np.maximum.at(result, groups, numbers)
+    return result.take(groups)
 
 
 def bits_as(array: Any, dtype: Any) -> Any:

@@ -57,7 +57,9 @@ def put(tree: Any, beside: Any = None) -> Any:
     arrays = (leaf for leaf in present_leaves(beside) if isinstance(leaf, jax.Array))
     device = next((min(array.devices(), key=str) for array in arrays if array.committed), None)
     with jax.core.eval_context():
-        return jax.device_put(tree, device)
+        if not is_traced(tree):
+            return jax.device_put(tree, device)
+        return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else jax.device_put(leaf, device), tree)
 
 
 def detached(tree: Any) -> Any:

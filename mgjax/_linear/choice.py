@@ -5,7 +5,7 @@ Costs are rough times in nanoseconds on one core. Only their ratios matter, to w
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
@@ -45,6 +45,18 @@ MAX_BAND = 2**28
 LU_SIZE = 30_000
 # Values span many orders of magnitude if the first bound is too coarse for this share of the states.
 WIDE = 0.4
+
+
+class Experience(NamedTuple):
+    """What served a similar chain, such as the last policy's."""
+
+    method: Method
+    occupancy: np.ndarray | None  # if multigrid needed the true one
+
+    @classmethod
+    def of(cls, solver: Any) -> "Experience":
+        refreshed = solver.method == Method.MULTIGRID and solver.weighted
+        return cls(solver.method, solver.hierarchy.levels[0].occupancy if refreshed else None)
 
 
 class Structure:
@@ -130,12 +142,9 @@ class Structure:
 
 
 def candidates(
-    structure: Structure, given: Hierarchy | None = None, like: Solver | None = None
+    structure: Structure, given: Hierarchy | None = None, like: Experience | None = None
 ) -> Iterator[Solver]:
-    """Solvers for a chain, the likeliest to be fastest first. Each is set up only when it is reached.
-
-    `like` is the solver that served a similar chain, such as the last policy's.
-    """
+    """Solvers for a chain, the likeliest to be fastest first. Each is set up only when it is reached."""
     operator = structure.operator
     if given is not None and _covers(given, structure.graph):
         yield replaced(
@@ -147,7 +156,7 @@ def candidates(
         yield Direct(factors, Method.ELIMINATION)
 
 
-def _own_candidates(structure: Structure, like: Any) -> Iterator[Solver]:
+def _own_candidates(structure: Structure, like: Experience | None) -> Iterator[Solver]:
     """A direct solver that fails has met a horizon that no residual can prove, so nothing follows it."""
     operator = structure.operator
     if (direct := _by_shape(structure, structure.krylov_cost)) is not None:
@@ -171,15 +180,12 @@ def _own_candidates(structure: Structure, like: Any) -> Iterator[Solver]:
         )
 
 
-def _multigrid(structure: Structure, like: Any) -> Iterator[Solver]:
+def _multigrid(structure: Structure, like: Experience | None) -> Iterator[Solver]:
     """First on an occupancy from a few sweeps. Colliding flows and deep wells need the true one."""
     operator = structure.operator
-    finest, refreshed = (
-        _for_cycles(operator),
-        like is not None and like.method == Method.MULTIGRID and like.weighted,
-    )
-    levels = default_levels(finest, HOST_PLAN, like.hierarchy.levels[0].occupancy if refreshed else None)
-    if not refreshed:
+    finest, occupancy = _for_cycles(operator), None if like is None else like.occupancy
+    levels = default_levels(finest, HOST_PLAN, occupancy)
+    if occupancy is None:
         exact = levels[-1].inverse is not None and all(level.eliminates for level in levels[:-1])
         yield _iterative(levels, 2) if exact else replaced(_iterative(levels, 1), pace=0.02)
         if structure.size <= LU_SIZE and structure.sparse_cost <= 2 * structure.multigrid_cost:

@@ -27,7 +27,7 @@ from mgjax._sparse.sums import Pair
 class Linearisation:
     """What the solves inside a derivative need. None of it is differentiated."""
 
-    system: Callable[[], System]  # a `Partial`, so that nothing is set up unless a derivative is taken
+    system: Any  # gives the `System`. It is a `Partial`, so nothing is set up unless it is needed.
     tolerance: Tolerance
     converged: Leaf  # the first solve
     transposed: bool = static()
@@ -56,14 +56,15 @@ def _(equation: Equation, primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
         (tangents[0],),
         has_aux=True,
     )
-    change = change.astype(value.dtype)
-    return value, linear_solve(
-        _multiply,
-        _solve,
-        (operator, system, replaced(linearisation, system=None)),
-        change,
-        linearisation.transposed,
-    )
+    own = replaced(linearisation, system=None)
+    return value, solve_linearised(operator, system, own, change.astype(value.dtype), own.transposed)
+
+
+def solve_linearised(
+    operator: Operator, system: System, own: Linearisation, rhs: jax.Array, transposed: bool
+) -> jax.Array:
+    """A⁻¹·rhs or its transpose, which JAX can transpose and differentiate. `system` is `operator`'s."""
+    return linear_solve(_multiply, _solve, (operator, system, own), rhs, transposed)
 
 
 def _multiply(

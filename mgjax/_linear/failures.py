@@ -9,19 +9,21 @@ import numpy as np
 from mgjax._jax.errors import error_if
 from mgjax._linear.status import Status
 from mgjax._linear.tolerance import Answer, Tolerance
-from mgjax._models.checks import COARSE_DISCOUNT, INVALID_MODEL
+from mgjax._models.checks import COARSE_DISCOUNT, ENDS, INVALID_MODEL
 
 DERIVATIVE = "The solve inside a derivative"
 CONTROL = "Control"
 
 ENDLESS = {
     "evaluate": (
-        "The value of state {} is infinite or undefined: with discount 1 the chain returns to it "
-        "forever, and it pays a reward. Lower the discount, or let the episode end."
+        "The value of state {} is infinite or undefined: with discount 1 the chain returns to it forever, "
+        "and it pays a reward. Lower the discount, or let the episode end. For the reward a step, call "
+        "evaluate_average, and for a fixed number of steps backward_induction."
     ),
     "occupancy": (
         "The occupancy of state {} is infinite: with discount 1 the chain returns to it forever. Lower the "
-        "discount, or end the episode there with an empty row and substochastic=True."
+        "discount, or end the episode there with an empty row and substochastic=True. For the share of time "
+        "in each state, call stationary_distribution."
     ),
     CONTROL: (
         "With discount 1, control needs a concrete model. Find the policy outside jit and vmap; "
@@ -47,6 +49,13 @@ def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
     def describe(status: Any, shortfall: Any, count: Any, rtol: Any, culprit: Any) -> str:
         if status == Status.ENDLESS:
             return ENDLESS[job].format(culprit)
+        if status == Status.ENDS:
+            return ENDS.format("")
+        if status == Status.SEVERAL:
+            return (
+                f"The chain has no single stationary distribution: states {culprit[0]} and {culprit[1]} "
+                "never reach each other. Pass start=."
+            )
         if status in (Status.INVALID, Status.COARSE_DISCOUNT, Status.NOT_FINITE):
             cause = _NOT_FINITE if status == Status.NOT_FINITE and job == DERIVATIVE else INVALID_MODEL
             return f"{job} failed. {COARSE_DISCOUNT if status == Status.COARSE_DISCOUNT else cause}"
@@ -61,12 +70,13 @@ def _describer(job: str, dtype: np.dtype) -> Callable[..., str]:
             )
         looser = "raise rtol" if name == "rtol" else "raise state_rtol, or pass state_rtol=None"
         wider = ", or enable jax_enable_x64" if dtype == np.float32 else ""
+        shorter = "" if job in ("evaluate_average", "stationary_distribution") else ", or lower the discount"
         remedy = {
             Status.CAPPED: f"Raise max_{steps}.",
-            Status.STALLED: f"Every method that fits this model stalled: lower the discount, or {looser}.",
+            Status.STALLED: f"Every method that fits this model stalled: {looser}{shorter}.",
             Status.ROUNDING: (
                 "The rounding of float64 limits the proof, because episodes are very long or rewards nearly "
-                f"cancel: {looser}, or lower the discount. If every value is nearly 0, add a constant to "
+                f"cancel: {looser}{shorter}. If every value is nearly 0, add a constant to "
                 "the reward."
             ),
             Status.PRECISION: f"{dtype} cannot hold the answer so precisely: {looser}{wider}.",

@@ -11,8 +11,8 @@ from mgjax._jax.forms import largest, namespace, select
 from mgjax._jax.precise import Precise, exact
 from mgjax._jax.programs import Bits, in_float64, on_host, redo_on_host, suits_host
 from mgjax._jax.pytree import Leaf, is_traced, pytree, replaced, static
-from mgjax._linear.bounds import measure_sensitivity, prove
-from mgjax._linear.choice import Structure, candidates
+from mgjax._linear.bounds import Sensitivity, measure_sensitivity, prove
+from mgjax._linear.choice import Experience, Structure, candidates
 from mgjax._linear.device import Recipe
 from mgjax._linear.elimination import prove_by_elimination
 from mgjax._linear.solvers import Solver
@@ -26,6 +26,9 @@ from mgjax._sparse.operators import Operator
 
 # Elimination's own bound is at least this much for each state, so it cannot help a tighter tolerance.
 _ELIMINATION_ERROR = 1e-14
+
+# A proof, its unit, the method, and the first state with no finite answer.
+Proved = tuple[Proof, Any, Any, Any]
 
 
 def runs_on_host(hierarchy: Hierarchy | None, *arrays: Any) -> bool:
@@ -84,11 +87,20 @@ class HostSolver:
     """The solvers of one operator on the host. Each takes over where the one before it has stalled."""
 
     def __init__(
-        self, operator: Operator, hierarchy: Hierarchy | None = None, like: Solver | None = None
+        self, operator: Operator, hierarchy: Hierarchy | None = None, like: Experience | None = None
     ) -> None:
         self.operator, self._structure = operator, Structure(operator)
         self._remaining, self._given = candidates(self._structure, hierarchy, like), hierarchy is not None
         self.current: Solver | None = None
+        self._like = like
+        self._sensitivity: Sensitivity | None = None  # of the last solve, if that succeeded
+
+    def retire(self) -> Experience | None:
+        """Free its memory before the next chain's solver is made. Only this method may be called again."""
+        experience = self._like if self.current is None else Experience.of(self.current)
+        vars(self).clear()
+        self.current, self._like = None, experience
+        return experience
 
     def __iter__(self) -> Iterator[Solver]:
         """From the solver that was tried last."""
@@ -113,7 +125,9 @@ class HostSolver:
                     if best is None or answer.converged or proof.bound < best[0].bound
                     else best
                 )
-            sensitivity = measure_sensitivity(operator, solver, Horizon.UNBOUNDED, tolerance.limit - spent)
+            sensitivity = self._sensitivity or measure_sensitivity(
+                operator, solver, Horizon.UNBOUNDED, tolerance.limit - spent
+            )
             sensitivity = sensitivity._replace(cycles=sensitivity.cycles + spent)
             hands_over = (
                 self._structure.prefers_lu if solver.method == Method.MULTIGRID and not self._given else None
@@ -129,6 +143,9 @@ class HostSolver:
                 hands_over,
             )
             best, spent = (proof, solver.method), proof.count
+            self._sensitivity = (
+                sensitivity._replace(cycles=np.int32(0)) if proof.status == Status.CONVERGED else None
+            )
             hopeless = proof.status == Status.ROUNDING and tolerance.rtol < _ELIMINATION_ERROR * rhs.size
             if hopeless or not _is_beyond_solver(proof.status):
                 break
@@ -167,6 +184,13 @@ class HostSystem:
     def _solve(
         self, rhs: Any, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool
     ) -> tuple[Answer, Any]:
+        proof, unit, method, culprit = self.prove(rhs, guess, tolerance, transposed, strict)
+        return round_answer(proof, unit, tolerance, method, transposed), culprit
+
+    def prove(
+        self, rhs: Any, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool = False
+    ) -> Proved:
+        """`solve` without its rounding, for NumPy arrays in float64."""
         rhs, unit, status, culprit = _pose(
             self.solver.operator, self.closed if strict else None, self.status, rhs, transposed
         )
@@ -177,7 +201,7 @@ class HostSystem:
             proof, method = self.solver.prove(
                 rhs, None if guess is None else guess / unit, unit, tolerance, transposed
             )
-        return round_answer(proof, unit, tolerance, method, transposed), culprit
+        return proof, unit, method, culprit
 
 
 @pytree
@@ -201,6 +225,12 @@ class CompiledSystem:
         options, iterative = _Options(transposed, strict), self.recipe.hierarchy is not None
         return in_float64(_solve_compiled, self, rhs, guess, tolerance, options, in_parts=iterative)
 
+    def prove(
+        self, rhs: Any, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool = False
+    ) -> Proved:
+        """`solve` without its rounding, inside `in_float64`."""
+        return _prove_compiled(self, rhs, guess, tolerance, _Options(transposed, strict))
+
 
 System = HostSystem | CompiledSystem
 
@@ -218,11 +248,18 @@ def _set_up_compiled(dynamics: Dynamics, recipe: Recipe, limit: Any) -> tuple[An
 def _solve_compiled(
     system: CompiledSystem, rhs: Precise, guess: Any, tolerance: Tolerance, options: _Options
 ) -> Any:
+    proof, unit, method, culprit = _prove_compiled(system, rhs.exact(), guess, tolerance, options)
+    return round_answer(proof, unit, tolerance, method, options.transposed), culprit
+
+
+def _prove_compiled(
+    system: CompiledSystem, rhs: Any, guess: Any, tolerance: Tolerance, options: _Options
+) -> Proved:
     operator, transposed = exact(system.dynamics).operator(system.closed), options.transposed
     numbers, sensitivity, status = system.prepared.restored()
     solver = system.recipe.solver(operator, numbers)
     rhs, unit, status, culprit = _pose(
-        operator, system.closed if options.strict else None, status, rhs.exact(), transposed
+        operator, system.closed if options.strict else None, status, rhs, transposed
     )
     sensitivity = sensitivity._replace(status=select(status == Status.CONVERGED, sensitivity.status, status))
     guess = None if guess is None else guess.astype(np.float64) / unit
@@ -240,7 +277,7 @@ def _solve_compiled(
             options,
         )
         outcome = redo_on_host(_is_beyond_solver(proof.status), _rescue, arguments, outcome)
-    return round_answer(outcome[0], unit, tolerance, outcome[1], transposed), culprit
+    return outcome[0], unit, outcome[1], culprit
 
 
 def to_host(operator: Operator) -> Operator:

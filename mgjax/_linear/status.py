@@ -41,3 +41,10 @@ class Status:
     COARSE_DISCOUNT = np.int32(7)
     NOT_FINITE = np.int32(8)  # the right-hand side
     ENDLESS = np.int32(9)  # an undiscounted loop
+    ENDS = np.int32(10)  # a chain that should go on for ever
+    SEVERAL = np.int32(11)  # closed classes, and no start to choose among them
+
+    @staticmethod
+    def is_fault(status: Any) -> Any:
+        """Whether it is the input that is at fault, so that no bound holds."""
+        return status >= Status.INVALID

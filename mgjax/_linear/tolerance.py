@@ -34,6 +34,24 @@ class Tolerance:
         eps = float(np.finfo(self.dtype).eps)
         return namespace(relative).maximum(relative.astype(np.float64) / MARGIN**5 - 0.51 * eps, 0.01 * eps)
 
+    def share(self, of_rtol: Any, of_state_rtol: float) -> "Tolerance":
+        """For a part of a job, whose own result is not rounded."""
+
+        def part(relative: Any, share: Any) -> Any:
+            return share * self.before_rounding(relative) + 0.51 * float(np.finfo(self.dtype).eps)
+
+        own = None if self.state_rtol is None else part(self.state_rtol, of_state_rtol)
+        return Tolerance(part(self.rtol, of_rtol), own, self.limit, self.dtype)
+
+    def for_each_state(self, share: float) -> "Tolerance":
+        """A share of `rtol`, asked of each state. A few small states are then as accurate as the norm."""
+        own = self.share(share, share).rtol
+        return Tolerance(own, own, self.limit, self.dtype)
+
+    def of_rough_solve(self, rtol: Any) -> "Tolerance":
+        """For a correction in float64, which is judged by the residual that it leaves."""
+        return Tolerance(namespace(rtol).maximum(rtol, 1e-9), None, self.limit, np.dtype(np.float64))
+
     def least_scale(self, unit: Any) -> Any:
         """The dtype's least normal number in a solve's units. Smaller states count as this large."""
         return namespace(unit).maximum(float(np.finfo(self.dtype).tiny) / unit, NEGLIGIBLE)

@@ -27,6 +27,10 @@ COARSE_DISCOUNT = (
     "Pass complement=, which is 1 - discount, in its place."
 )
 FORBIDDEN = "policy takes a forbidden action{}. Mask it with mdp.allowed."
+ENDS = (
+    "The episode can end{}, so there is no long run. Send the ending back to a start, or to a state that "
+    "stays for ever. For the total reward of an episode, call evaluate or policy_iteration."
+)
 INVALID_MODEL = (
     "The model is invalid, and was traced when it was made, so it could not be checked then. Look for "
     "NaN or infinity, a negative probability, a transition or policy row that does not sum to 1, a "
@@ -132,6 +136,27 @@ def read_vector(vector: Any, name: str, num_states: int, finite: bool = False) -
     if finite and not is_traced(vector):
         require(np.isfinite(vector), lambda i: f"{name} must be finite, not {vector[i]}{at(i)}.")
     return vector
+
+
+def read_distribution(start: Any, name: str, num_states: int) -> Any:
+    """A distribution over the states, from one or from a state's number. A traced fault turns into NaN."""
+    start = as_floats(start, name)
+    if not start.ndim:
+        if not is_traced(start) and not (0 <= start < num_states and start % 1 == 0):
+            raise ValueError(f"{name} must be a state below {num_states}, not {start:g}.")
+        start = (start == np.arange(num_states)).astype(start.dtype)
+    if start.shape != (num_states,):
+        raise ValueError(f"{name} must be a state, or have shape ({num_states},), not {start.shape}.")
+    sums_to_one = abs(start.sum() - 1) <= ROW_SUM_TOLERANCE
+    if is_traced(start):
+        return jnp.where(sums_to_one & (start >= 0), start, np.nan)
+    require(start >= 0, lambda i: f"{name} must be a probability, but is {start[i]:g}{at(i)}.")
+    require(sums_to_one, lambda _: f"{name} must sum to 1, but sums to {start.sum():.9g}.")
+    return start
+
+
+def require_endless(endless: np.ndarray) -> None:
+    require(endless, lambda i: ENDS.format(at(i)))
 
 
 def check_row_sums(sums: Any, valid: np.ndarray, transposed: bool = False, name: str = "sums") -> None:

@@ -18,7 +18,9 @@ from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run
 _RANK_TOLERANCE = 1e-13
 
 
-def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: Any = None) -> jax.Array:
+def fixed_point(
+    mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: Any = None, start: Any = None
+) -> jax.Array:
     """The weights that solve ΦᵀDM(I - γP)Φθ = ΦᵀDMr, with M = (I - λγP)⁻¹. Equation (3.4.29) of Ziv (2004).
 
     It is solved on the host in float64. If the solution is not unique, this is the shortest one, which
@@ -27,10 +29,13 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
     Args:
         features: `Features` of the states, or a matrix [states, features].
         trace_decay: λ.
-        distribution: the diagonal of D. By default, `stationary_distribution(mrp)`.
+        distribution: the diagonal of D. By default, `stationary_distribution(mrp, start)`.
+        start: where episodes begin, as in `simulator`.
     """
-    if is_traced((mrp, features, trace_decay, distribution)):
+    if is_traced((mrp, features, trace_decay, distribution, start)):
         raise TypeError("The fixed point is solved on the host, so its arguments cannot be traced.")
+    if distribution is not None and start is not None:
+        raise ValueError("start only decides the distribution, so give one of the two.")
     features, size = as_features(features), mrp.num_states
     decay = float(np.asarray(read_scalar(trace_decay, "trace_decay", 0, 1)))
     count = features.num_features
@@ -38,7 +43,7 @@ def fixed_point(mrp: MRP, features: Any, trace_decay: Any = 0.0, distribution: A
     check_memory(32.0 * count * (count + size * (decay > 0)), job, "For tabular features, use mg.evaluate")
     matrix, structure = features.for_states(size), find_structure(mrp)
     if distribution is None:
-        shares = long_run_shares(mrp, structure)
+        shares = long_run_shares(mrp, structure, start)
     else:
         shares = np.asarray(read_start(distribution, size, "distribution"), float)
 

@@ -44,9 +44,8 @@ def test_frequencies_match_a_random_chain(key, iid):
     assert (drawn.done == iid).all()
 
 
-@pytest.mark.parametrize(("size", "direct_work"), [(5000, np.inf), (16, 0)])
-def test_the_stationary_distribution_of_a_periodic_chain(monkeypatch, size, direct_work):
-    monkeypatch.setattr("mgjax.td.simulators.visits._DIRECT_WORK", direct_work)
+@pytest.mark.parametrize("size", [5000, 16])
+def test_the_stationary_distribution_of_a_periodic_chain(size):
     expected = np.r_[1, np.full(size - 2, 2), 1] / (2 * size - 2)
     assert_allclose(td.stationary_distribution(problems.random_walk(size)), expected, rtol=1e-3)
 

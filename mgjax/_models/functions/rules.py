@@ -139,11 +139,11 @@ class Rules:
             return f"{start} the probability {given[wrong][0]:g} for outcome {wrong.argmax()}."
         if not abs(given.sum() - 1) <= tolerance:
             return (
-                f"{start} probabilities that sum to {given.sum():.7g}, not 1. A scalar counts once for each of "
+                f"{start} probabilities that sum to {given.sum():.7g}, not 1. A scalar counts for each of "
                 f"the {given.size} outcomes. Mark an outcome that ends the episode as terminated."
             )
         if (wrong := (given > 0) & ~np.isfinite(rewards)).any():
-            return f"{start} the reward {rewards[wrong][0]:g}. It must be finite, or -inf to forbid."
+            return f"{start} the reward {rewards[wrong][0]:g}. Only -inf may be infinite."
         wrong = (given > 0) & ~outcomes.terminated & ~inside
         successor = jax.tree.map(lambda leaf: leaf[wrong.argmax()], outcomes.successors)
         start = f"{start} the successor {show(successor)}"
@@ -151,7 +151,7 @@ class Rules:
             return f"{start}, which holds NaN or infinity."
         if isinstance(self.space, Reachable):
             return f"{start}, which is outside the states that were found. Build the model anew."
-        return f"{start}, which is outside {self.space}. Clip it, or forbid the action with a reward of -inf."
+        return f"{start}, which is outside {self.space}. Clip it, or forbid the action by a reward of -inf."
 
 
 def _limits(dtype: Any) -> tuple[float, float]:

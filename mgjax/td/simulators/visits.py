@@ -6,20 +6,17 @@ import jax
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import breadth_first_order
-from scipy.sparse.linalg import splu
 
-from mgjax._evaluation.discounted import occupancy
+from mgjax._evaluation import stationary
 from mgjax._graphs.components import closed_components
 from mgjax._graphs.reachability import closed_states, leading_to
 from mgjax._jax.precise import working
 from mgjax._jax.pytree import is_traced
+from mgjax._models.checks import read_distribution
 from mgjax._models.mrp import MRP
 from mgjax._sparse.host import HostMatrix
-from mgjax.td._arguments import put, read_count, read_floats
+from mgjax.td._arguments import put
 from mgjax.td.simulators.moves import discounts
-
-# A factorisation costs at most states × bandwidth². Beyond this, multigrid is worth its compilation.
-_DIRECT_WORK = 3e10
 
 
 class Structure(NamedTuple):
@@ -81,65 +78,37 @@ def traced_stops(mrp: MRP) -> tuple[jax.Array, jax.Array]:
 
 def read_start(start: Any, num_states: int, name: str = "start") -> jax.Array:
     """A distribution [S], from one or from a state's index."""
-    if not isinstance(start, list | tuple) and not np.shape(start):
-        if is_traced(start):
-            return jax.nn.one_hot(start, num_states)
-        if read_count(start, name, 0) >= num_states:
-            raise ValueError(f"{name} must be a state below {num_states}, not {start}.")
-        return put(np.arange(num_states) == int(start))
-    start = read_floats(start, name, 0, 1)
-    if start.shape != (num_states,):
-        raise ValueError(f"{name} must be a state, or have shape ({num_states},), not {start.shape}.")
-    if not is_traced(start) and abs((total := np.asarray(start).sum(dtype=float)) - 1) > 1e-5:
-        raise ValueError(f"{name} must sum to 1, but sums to {total:.9g}.")
-    return start
+    return put(read_distribution(start, name, num_states))
 
 
 def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.ndarray:
     """`stationary_distribution` in float64."""
     size = mrp.num_states
-    start = np.full(size, 1 / size) if start is None else np.asarray(read_start(start, size), float)
+    start = np.full(size, 1 / size) if start is None else read_distribution(start, "start", size)
     stops = structure.settled | structure.absorbing
     # One more state stands for the time between episodes.
     moves = sp.diags_array(1.0 - stops) @ mrp.to_scipy()
-    ends = np.where(stops, 1, np.asarray(mrp.termination, float))
+    ends = np.where(stops, 1, mrp.dynamics.termination.exact())
     chain = sp.block_array(
         [[moves, sp.csr_array(ends[:, None])], [sp.csr_array(start[None]), None]], format="csr"
     )
     chain.eliminate_zeros()
-
+    reached = np.sort(breadth_first_order(chain, size, return_predecessors=False))
+    chain = chain[reached][:, reached] if reached.size <= size else chain
     graph = HostMatrix(chain)
-    labels, closed = graph.components, closed_components(graph, np.zeros(size + 1, bool))
-    reached = breadth_first_order(chain, size, return_predecessors=False)
-    classes, first = np.unique(labels[reached], return_index=True)
-    examples = reached[first][closed[classes]]
+    examples = np.unique(graph.components, return_index=True)[1][
+        closed_components(graph, np.zeros(reached.size, bool))
+    ]
     if len(examples) > 1:
+        first, second = np.sort(reached[examples])[:2]
         raise ValueError(
-            f"The chain has no single stationary distribution: states {examples[0]} and {examples[1]} never "
+            f"The chain has no single stationary distribution: states {first} and {second} never "
             "reach each other. Give a distribution, or a start that reaches only one of them."
         )
-    members = np.flatnonzero(labels == labels[examples[0]])
     shares = np.zeros(size + 1)
-    shares[members] = np.maximum(_balance(chain[members][:, members]), 0)
+    with jax.enable_x64(True), jax.core.eval_context():
+        shares[reached] = stationary.stationary_distribution(MRP(chain, np.zeros(reached.size), 1)).value
     return shares[:size] / shares[:size].sum()
-
-
-def _balance(chain: sp.csr_array) -> np.ndarray:
-    """A multiple of the q with qᵀP = qᵀ, for an irreducible P: the visits between returns to one state."""
-    size = chain.shape[0]
-    # A likely state, so that returns are frequent. Iterating alone would not do, since P may be periodic.
-    likely = np.ones(size)
-    for _ in range(100):
-        likely = (likely + likely @ chain) / 2
-    home = np.eye(1, size, int(likely.argmax()))[0]
-    away = sp.coo_array(chain @ sp.diags_array(1 - home))
-    bandwidth = np.max(abs(away.row - away.col), where=home[away.row] == 0, initial=0)
-    if size * float(bandwidth) ** 2 <= _DIRECT_WORK:
-        system = leaky_laplacian(away, chain @ home)
-        return splu(sp.csc_array(system.T), permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0).solve(home)
-    with jax.ensure_compile_time_eval():
-        visits = occupancy(MRP(away, np.zeros(size), 1.0, substochastic=True), home, rtol=1e-4)
-    return np.asarray(visits.value, float)
 
 
 def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:

@@ -26,7 +26,7 @@ from mgjax._jax.forms import largest_in_groups
 from mgjax._jax.precise import exact
 from mgjax._jax.programs import detached, in_float64, on_host, put, redo_on_host
 from mgjax._jax.pytree import is_traced, pytree, replaced
-from mgjax._linear.solve import HostSystem, to_host
+from mgjax._linear.solve import to_host
 from mgjax._linear.tolerance import UNLIMITED, Tolerance, read_tolerance
 from mgjax._models import checks
 from mgjax._models.dynamics import Dynamics, Horizon
@@ -179,8 +179,7 @@ def _evaluate(chain: Operator, paid: np.ndarray, tolerance: Tolerance) -> tuple[
     checks.require_endless(chain.leak == 0)
     size, one = chain.size, np.float64(1)
     dynamics = Dynamics(chain.weights, np.ones(size), np.zeros(size), one, 0 * one, Horizon.UNBOUNDED)
-    pinned = Pinned.of(dynamics, lambda own: HostSystem(own, None, tolerance.limit, True))
-    proof, unit, _ = solve_average(pinned, paid, tolerance)
+    proof, unit, _ = solve_average(Pinned.on_host(dynamics), paid, tolerance)
     high, low = (unit * part for part in proof.value)
     return high[:size], (high[size:], low[size:]), unit * proof.bounds[:size].max()
 

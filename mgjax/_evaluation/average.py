@@ -18,7 +18,6 @@ from mgjax._jax.programs import detached, put
 from mgjax._jax.pytree import Leaf, is_traced, pytree, replaced
 from mgjax._linear.failures import check_converged
 from mgjax._linear.residual import ROUNDINGS, residual
-from mgjax._linear.solve import set_up
 from mgjax._linear.status import Status, method_name
 from mgjax._linear.tolerance import (
     MARGIN,
@@ -90,9 +89,7 @@ def evaluate_average(
         check_hierarchy(hierarchy, mrp.num_states)
     given, tolerance = (endless(mrp.dynamics), mrp.rewards), read_tolerance(rtol, state_rtol, UNLIMITED)
     dynamics, reward, hierarchy = detached((*given, hierarchy))
-    pinned = Pinned.of(
-        dynamics, lambda own: set_up(own, hierarchy, tolerance.limit, throw, reward, tolerance)
-    )
+    pinned = Pinned.of(dynamics, hierarchy, throw, reward, tolerance)
     answer, parts = pinned.run(_rounded, reward, tolerance)
     shares, gain, bias, gain_bound = put(parts, (dynamics, reward))
     if is_traced(given):

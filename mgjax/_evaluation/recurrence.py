@@ -19,16 +19,19 @@ from mgjax._jax.programs import in_float64, on_host
 from mgjax._jax.pytree import Leaf, is_traced, pytree, replaced
 from mgjax._linear.derivatives import Linearisation, solve_linearised
 from mgjax._linear.residual import ROUNDINGS
-from mgjax._linear.solve import HostSystem, System
+from mgjax._linear.solve import HostSystem, System, runs_on_host, set_up
 from mgjax._linear.status import Status
 from mgjax._linear.tolerance import MARGIN, UNLIMITED, Tolerance
 from mgjax._models import checks
 from mgjax._models.dynamics import Dynamics, Horizon
+from mgjax._multigrid.hierarchy import Hierarchy
 from mgjax._sparse.operators import Operator
 from mgjax._sparse.sums import UNIT_ROUNDOFF
 
-# The pins are the states most visited in about this many moves.
-SEARCH_MOVES = 1e7
+# The pins are the states most visited in about this many moves, by a solve of at most this many cycles.
+SEARCH_MOVES, SEARCH_CYCLES = 1e7, 20
+# On the host, pins from this many sweeps will do if they are reached within LATE·S moves.
+SEARCH_SWEEPS, LATE = 8, 300
 
 
 def endless(dynamics: Dynamics, allowed: Any = True) -> Dynamics:
@@ -80,15 +83,36 @@ class Pinned:
     system: System
 
     @classmethod
-    def of(cls, dynamics: Dynamics, set_up: Callable[[Dynamics], System]) -> "Pinned":
-        """A rough solve chooses the pins, since a rare one would make the others hard or overflow."""
-        complement = Precise.of(_run(is_traced(dynamics), _slight_leak, dynamics))
-        rough = set_up(replaced(dynamics, complement=complement, horizon=Horizon.LONG))
-        compiles = not isinstance(rough, HostSystem)
-        classes = _run(compiles, _find_classes, dynamics, rough)
-        pins = Precise.of(classes.pins.astype(np.float32))
-        unpinned = Precise.of((~classes.pins).astype(np.float32))
-        return cls(dynamics, classes, set_up(replaced(dynamics, discount=unpinned, complement=pins)))
+    def of(
+        cls, dynamics: Dynamics, hierarchy: Hierarchy | None, rescued: bool, *others: Any, late: float = LATE
+    ) -> "Pinned":
+        """In the form that suits the chain and the `others` that it will be solved with."""
+        if runs_on_host(hierarchy, dynamics, others):
+            return on_host(cls.on_host, dynamics, hierarchy, late)
+        arguments = hierarchy, np.int32(UNLIMITED), rescued, *others
+        rough = set_up(_leaking(dynamics, is_traced(dynamics)), *arguments)
+        classes = in_float64(_solved_classes, dynamics, rough)
+        return cls(dynamics, classes, set_up(_cut(dynamics, classes), *arguments))
+
+    @classmethod
+    def on_host(cls, dynamics: Dynamics, hierarchy: Hierarchy | None = None, late: float = LATE) -> "Pinned":
+        """A few sweeps usually find good pins, and spare the rough solve."""
+        operator = exact(dynamics).operator()
+        moving, visits = np.where(operator.diagonal > 0, operator.diagonal, np.inf), np.ones(operator.size)
+        for _ in range(SEARCH_SWEEPS):
+            visits = 0.3 * visits + 0.7 * (operator.weights.T @ visits) / moving
+        classes = _find_classes(operator, visits)
+        system = HostSystem(_cut(dynamics, classes), hierarchy, UNLIMITED, True, reused=True)
+        if system.status == Status.CONVERGED and not system.solver.ends_within(late * operator.size):
+            better = _solved_classes(
+                dynamics, HostSystem(_leaking(dynamics, False), hierarchy, UNLIMITED, True)
+            )
+            if not np.array_equal(better.pins, classes.pins):
+                classes, system = (
+                    better,
+                    HostSystem(_cut(dynamics, better), hierarchy, UNLIMITED, True, reused=True),
+                )
+        return cls(dynamics, classes, system)
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(self, *arguments)` in float64, in the form that the system was set up in."""
@@ -98,15 +122,17 @@ class Pinned:
         """Inside `run`. Each class's error is proved under the tolerance."""
         classes, xp = self.classes, namespace(operator.diagonal)
         pins, estimate = classes.pins, classes.estimate.astype(np.float64)
-        # Each pin is left as often as its share suggests, so that all classes' visits add up to about 1.
+        # Each pin is left so often that all classes have about as many visits, and none has under 1.
+        estimate = estimate / xp.where(pins, estimate, 1).min()
         leaving, count = xp.where(pins, estimate, 0), xp.maximum((pins & (operator.diagonal > 0)).sum(), 1)
-        own = tolerance.share(0.4 / count, 0.4)
+        own = replaced(tolerance.share(0.4 / count, 0.4), as_stored=True)
         proof, unit, method, _ = self.system.prove(operator.weights.T @ leaving, estimate, own, True)
         visits = xp.where(pins, leaving, xp.where(classes.recurrent, unit * proof.value[0], 0))
         errors = xp.where(classes.recurrent & ~pins, unit * proof.bounds, 0)
         total, error = classes.total(visits), xp.minimum(classes.total(errors), unit * proof.bound)
         least = xp.where(total > error, (total - error) / MARGIN, 0)
-        shares, rounding = ratio(visits, total), (2 * ROUNDINGS + visits.size) * UNIT_ROUNDOFF
+        # Rounding each row of the model by ε moves a share by at most 2Sε (O'Cinneide, 1993).
+        shares, rounding = ratio(visits, total), 2.0 * ROUNDINGS * (visits.size + 1) * UNIT_ROUNDOFF
         status = xp.where(operator.leak.max() > 0, Status.ENDS, proof.status)
         return Shares(
             shares,
@@ -122,16 +148,35 @@ def _run(compiles: bool, function: Callable[..., Any], *arguments: Any) -> Any:
     return in_float64(function, *arguments) if compiles else on_host(function, *arguments)
 
 
+def _cut(dynamics: Dynamics, classes: Classes) -> Dynamics:
+    """The chain that ends at the pins."""
+    discount, complement = (Precise.of(part.astype(np.float32)) for part in (~classes.pins, classes.pins))
+    return replaced(dynamics, discount=discount, complement=complement)
+
+
+def _leaking(dynamics: Dynamics, compiles: bool) -> Dynamics:
+    """The chain that ends after about `SEARCH_MOVES` moves."""
+    return replaced(
+        dynamics, complement=Precise.of(_run(compiles, _slight_leak, dynamics)), horizon=Horizon.LONG
+    )
+
+
 def _slight_leak(dynamics: Dynamics) -> Any:
     rate = exact(dynamics).operator().diagonal.mean()
     return (namespace(rate).where(rate > 1e-25, rate, 1) / SEARCH_MOVES).astype(np.float32)
 
 
-def _find_classes(dynamics: Dynamics, rough: System) -> Classes:
+def _solved_classes(dynamics: Dynamics, leaking: System) -> Classes:
     operator = exact(dynamics).operator()
-    xp, size = namespace(operator.diagonal), operator.size
-    loose = Tolerance(np.float32(0.1), None, np.int32(UNLIMITED), np.dtype(np.float32))
-    visits = xp.fmax(rough.prove(xp.ones(size), None, loose, True)[0].value[0], 1e-300)
+    loose = Tolerance(np.float32(0.1), None, np.int32(SEARCH_CYCLES), np.dtype(np.float32))
+    visits = leaking.prove(namespace(operator.diagonal).ones(operator.size), None, loose, True)[0].value[0]
+    return _find_classes(operator, visits)
+
+
+def _find_classes(operator: Operator, visits: Any) -> Classes:
+    """With a pin at each one's most visited state. A rare pin would make the solves hard, or overflow."""
+    xp, size = namespace(visits), operator.size
+    visits = xp.where(visits < 1e200, xp.maximum(visits, 1e-100), 1e-100)
     recurrent, labels = closed_classes(replaced(operator, leak=xp.zeros(size)))
     states = xp.arange(size, dtype=np.int32)
     labels, visits = xp.where(recurrent, labels, size), xp.where(recurrent, visits, 0)

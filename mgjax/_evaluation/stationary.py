@@ -13,7 +13,6 @@ from mgjax._jax.precise import Precise, exact, working
 from mgjax._jax.programs import detached, put
 from mgjax._jax.pytree import is_traced, replaced
 from mgjax._linear.failures import check_converged
-from mgjax._linear.solve import set_up
 from mgjax._linear.status import Status
 from mgjax._linear.tolerance import (
     HEADROOM,
@@ -28,6 +27,9 @@ from mgjax._models.checks import read_distribution
 from mgjax._models.dynamics import Dynamics
 from mgjax._models.mrp import MRP, require_mrp
 from mgjax._multigrid.hierarchy import Hierarchy, check_hierarchy
+
+# The distribution's proof suffers far less than the bias's from pins that take long to reach.
+LATE_FOR_SHARES = 1e4
 
 
 def stationary_distribution(
@@ -59,7 +61,7 @@ def stationary_distribution(
     start = None if start is None else Precise.of(read_distribution(start, "start", mrp.num_states))
     given, tolerance = (endless(mrp.dynamics), start), read_tolerance(rtol, state_rtol, UNLIMITED)
     dynamics, start, hierarchy = detached((*given, hierarchy))
-    pinned = Pinned.of(dynamics, lambda own: set_up(own, hierarchy, tolerance.limit, throw, start, tolerance))
+    pinned = Pinned.of(dynamics, hierarchy, throw, start, tolerance, late=LATE_FOR_SHARES)
     answer, shares, visits = pinned.run(solve_stationary, start, tolerance)
     solution = put(Solution.of(answer), dynamics)
     if is_traced(given):

@@ -149,7 +149,9 @@ class _Prover:
         enough = state.proof.bounds / self.tolerance.before_rounding(self.tolerance.state_rtol)
         sweeps = self.xp.where(self.sign == 0, SCALE_SWEEPS, 0)
         scale = raise_scale(self.system, abs(self.rhs), state.proof.scale, enough, sweeps)
-        if self.hands_over and result.status == Status.CONVERGED and self.hands_over((scale < enough).mean()):
+        # A bound on the sum of all errors is far above any one of them, so it says little about the range.
+        small = abs(result.value[0]) < enough / scale.size if self.transposed else scale < enough
+        if self.hands_over and result.status == Status.CONVERGED and self.hands_over(small.mean()):
             return state._replace(proof=state.proof._replace(status=Status.STALLED))
         return state._replace(proof=state.proof._replace(scale=scale))
 
@@ -192,7 +194,8 @@ class _Prover:
 
     def barrier_task(self, state: _State) -> Task:
         xp, scale = self.xp, self.smallest(state)
-        guess = concave_barrier(scale)
+        # The concave guess needs rows that sum to at most 1, and those of a transpose do not.
+        guess = scale if self.transposed else concave_barrier(scale)
         # Where the guess does more than is asked of it, nothing needs correcting.
         rhs = xp.maximum(self.rate * scale, self.system @ guess)
         return self.task(rhs, (guess, xp.zeros_like(guess)), np.inf, 0, rhs / 2, state.support)
@@ -266,7 +269,9 @@ def prove(
     )
     proof = in_stages(
         stages,
-        lambda state, task: refine(operator, solver, task, tolerance.limit - state.proof.count),
+        lambda state, task: refine(
+            operator, solver, task, tolerance.limit - state.proof.count, tolerance.as_stored
+        ),
         _State(unproved, zeros, everywhere, zeros, zeros, zeros, zeros),
     ).proof
     # Rewards of one sign give values of that sign, so moving a value to 0 only brings it nearer.

@@ -15,7 +15,7 @@ from mgjax._coarsening.fill import sparse_lu_cost
 from mgjax._coarsening.mixing import spreads_like_a_tree
 from mgjax._jax.pytree import astype, replaced
 from mgjax._linear.elimination import Elimination
-from mgjax._linear.solvers import Direct, Iterative, Solver
+from mgjax._linear.solvers import RESTART, Direct, Iterative, Solver
 from mgjax._linear.status import Method
 from mgjax._models.dynamics import Horizon
 from mgjax._multigrid.assembly import aggregating, default_levels
@@ -37,6 +37,9 @@ HOST_PLAN = Plan(coarsest_size=2500, least_eliminated=0.2, reduction=3.0, reusab
 SHORT_HORIZON = 0.03
 # Once multigrid has stalled, a sparse LU is worth this long a wait.
 MAX_LU_COST = 1e11
+# A chain that seldom ends makes a correction far rougher than its residual. Krylov's method then needs
+# this many steps before it gains at all.
+LONG_RESTART = 30
 # SuperLU reserves 30 places for each entry, and counts them in 32 bits.
 MAX_LU_ENTRIES = 2**31 // 40
 # The numbers in the factors of a banded LU, which take 8 bytes each.
@@ -62,11 +65,11 @@ class Experience(NamedTuple):
 class Structure:
     """What each method would cost. Each estimate is made only when it is asked for."""
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, reused: bool = False) -> None:
         self.operator, self.graph, self.size = operator, operator.weights.to_scipy(), operator.size
         self.krylov_cost = 1.5e6 + 50 * self.graph.nnz + 100 * self.size
         self.multigrid_cost = 7e6 + 200 * self.graph.nnz + 900 * self.size
-        self.wide = False
+        self.wide, self.reused = False, reused  # the second, if one set-up will serve several hard solves
         self.dense_cost = 0.03 * self.size**3 + 10 * self.size**2
 
     @cached_property
@@ -123,8 +126,13 @@ class Structure:
 
         Multigrid needs some cycles for each order of magnitude that the values span. An LU does not.
         """
-        self.wide = unproved > WIDE and self.sparse_cost <= 4 * self.multigrid_cost
+        self.wide = unproved > WIDE and self.has_fair_lu
         return self.wide
+
+    @property
+    def has_fair_lu(self) -> bool:
+        """Whether a sparse LU costs no more than a few solves by multigrid."""
+        return self.sparse_cost <= 4 * self.multigrid_cost
 
     @cached_property
     def relaxes_fast(self) -> bool:
@@ -167,7 +175,7 @@ def _own_candidates(structure: Structure, like: Experience | None) -> Iterator[S
     if (direct := _by_graph(structure, structure.multigrid_cost)) is not None:
         yield direct
         return
-    if like is None or like.method != Method.SPARSE_LU:
+    if (like is None or like.method != Method.SPARSE_LU) and not (structure.reused and structure.has_fair_lu):
         for solver in _multigrid(structure, like):
             yield solver
             if structure.wide:
@@ -176,7 +184,9 @@ def _own_candidates(structure: Structure, like: Experience | None) -> Iterator[S
         yield Direct(SparseFactors.of(operator), Method.SPARSE_LU)
     else:
         yield replaced(
-            _iterative(refresh(default_levels(operator, HOST_PLAN), operator), 10), restart=30, weighted=True
+            _iterative(refresh(default_levels(operator, HOST_PLAN), operator), 10),
+            restart=LONG_RESTART,
+            weighted=True,
         )
 
 
@@ -185,16 +195,23 @@ def _multigrid(structure: Structure, like: Experience | None) -> Iterator[Solver
     operator = structure.operator
     finest, occupancy = _for_cycles(operator), None if like is None else like.occupancy
     levels = default_levels(finest, HOST_PLAN, occupancy)
-    if occupancy is None:
+    if occupancy is None and not structure.reused:
         exact = levels[-1].inverse is not None and all(level.eliminates for level in levels[:-1])
         yield _iterative(levels, 2) if exact else replaced(_iterative(levels, 1), pace=0.02)
         if structure.size <= LU_SIZE and structure.sparse_cost <= 2 * structure.multigrid_cost:
             return
     levels = refresh(levels, finest)
-    yield replaced(_iterative(levels, 2), pace=0.02, weighted=True)
+    yield replaced(
+        _iterative(levels, 2), pace=0.02, weighted=True, restart=LONG_RESTART if structure.reused else RESTART
+    )
     if structure.sparse_cost > 5 * structure.multigrid_cost:
-        # The aggregates themselves may be at fault, or cycles in float32.
-        yield replaced(_iterative(default_levels(operator, HOST_PLAN, levels[0].occupancy), 2), weighted=True)
+        # The aggregates themselves may be at fault, or cycles in float32. An LU is slow, so be patient.
+        yield replaced(
+            _iterative(default_levels(operator, HOST_PLAN, levels[0].occupancy), 4),
+            weighted=True,
+            pace=0.3,
+            restart=LONG_RESTART,
+        )
 
 
 def _by_shape(structure: Structure, budget: float) -> Direct | None:

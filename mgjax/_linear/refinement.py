@@ -54,7 +54,9 @@ def norm(vector: Any, transposed: bool) -> Any:
     return abs(vector).sum() if transposed else largest(abs(vector))
 
 
-def refine(operator: Operator, solver: Solver, task: Task, max_cycles: Any) -> Refined:
+def refine(
+    operator: Operator, solver: Solver, task: Task, max_cycles: Any, as_stored: bool = False
+) -> Refined:
     """Solve A·x = rhs, or Aᵀ·x = rhs if the solver is transposed.
 
     Once the test in norm is passed, the residual of each state that passes its own test is set to zero
@@ -84,7 +86,7 @@ def refine(operator: Operator, solver: Solver, task: Task, max_cycles: Any) -> R
         if xp is np and high is zeros:
             left, rounding = task.rhs, zeros
         else:
-            left, rounding = residual(operator, task.rhs, state.value, transposed, too_coarse)
+            left, rounding = residual(operator, task.rhs, state.value, transposed, too_coarse, as_stored)
         defect = abs(left) + rounding
         size = weighted(defect)
         passed, improvable = size <= wanted, size > 1.2 * weighted(rounding)

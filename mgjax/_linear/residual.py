@@ -7,8 +7,10 @@ the value as a pair and uses only differences between neighbours, which near dis
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mgjax._jax.batching import in_blocks
-from mgjax._jax.forms import namespace, when
+from mgjax._jax.forms import bits_as, namespace, when
 from mgjax._sparse.operators import AnyMatrix, Operator
 from mgjax._sparse.sums import UNIT_ROUNDOFF, Pair, power_of_two_above, split_row_sums
 
@@ -20,13 +22,19 @@ SHORT_ROW = 32
 
 
 def residual(
-    operator: Operator, rhs: Any, value: Pair, transposed: bool, too_coarse: Callable[[Any], Any]
+    operator: Operator,
+    rhs: Any,
+    value: Pair,
+    transposed: bool,
+    too_coarse: Callable[[Any], Any],
+    as_stored: bool = False,
 ) -> tuple[Any, Any]:
     """rhs - A·value or rhs - Aᵀ·value, and how far off each entry may be.
 
-    The plain residual serves where it is cheaper, unless its rounding is `too_coarse`.
+    The plain residual serves where it is cheaper, unless its rounding is `too_coarse`. With `as_stored`, the
+    limit for Aᵀ leaves out the rounding of the model's own numbers, which the caller must then allow for.
     """
-    careful = _careful_transposed if transposed else _careful
+    careful = (_stored_transposed if as_stored else _careful_transposed) if transposed else _careful
     if not operator.weights.fuses:
         plain = _plain(operator, rhs, value[0], transposed)
         return when(too_coarse(plain[1]), lambda _: careful(operator, rhs, value), plain)
@@ -87,3 +95,32 @@ def _careful_transposed(operator: Operator, rhs: Any, value: Pair) -> tuple[Any,
     outflow, outflow_error = _sum_rows(operator.weights, lambda weight, *_: (weight, weight))
     error += ROUNDINGS * (abs(rhs) + operator.leak * abs(visits)) + outflow_error * abs(visits)
     return rhs - (operator.leak + outflow) * visits + inflow, UNIT_ROUNDOFF * error
+
+
+def _upper_half(number: Any) -> Any:
+    """Its first 26 bits. A product of two such numbers is exact."""
+    return bits_as(bits_as(number, np.int64) >> 27 << 27, np.float64)
+
+
+def _stored_transposed(operator: Operator, rhs: Any, value: Pair) -> tuple[Any, Any]:
+    """The flows in and out of a state nearly cancel, so their leading parts are formed and summed exactly."""
+    (high, low), weights, top = value, operator.weights, _upper_half(value[0])
+    rest, size = (high - top) + low, operator.diagonal * abs(high) + weights.T @ abs(high)
+    grid = power_of_two_above(size) * 2.0**-51
+
+    def flows(matrix: AnyMatrix, side: int) -> tuple[Any, Any, Any]:
+        """The exact part of each row's sum, what is left, and the number of terms."""
+        exact, left = split_row_sums(matrix, lambda weight, *at: _upper_half(weight) * at[side](top), grid)
+
+        def small(weight: Any, *at: Any) -> Pair:
+            return (weight - _upper_half(weight)) * at[side](top) + weight * at[side](rest), 1.0 * (
+                weight > 0
+            )
+
+        more, count = matrix.sum_row_pairs(small)
+        return exact, left + more, count
+
+    inflow, outflow, lost = flows(weights.T, 1), flows(weights, 0), operator.leak * (high + low)
+    left = (inflow[0] - outflow[0]) + (inflow[1] - outflow[1]) + (rhs - lost)
+    terms = 8 + inflow[2] + outflow[2]
+    return left, UNIT_ROUNDOFF * (terms * 2.0**-22 * size + 4 * (abs(rhs) + abs(lost) + abs(left)))

@@ -87,9 +87,13 @@ class HostSolver:
     """The solvers of one operator on the host. Each takes over where the one before it has stalled."""
 
     def __init__(
-        self, operator: Operator, hierarchy: Hierarchy | None = None, like: Experience | None = None
+        self,
+        operator: Operator,
+        hierarchy: Hierarchy | None = None,
+        like: Experience | None = None,
+        reused: bool = False,
     ) -> None:
-        self.operator, self._structure = operator, Structure(operator)
+        self.operator, self._structure = operator, Structure(operator, reused)
         self._remaining, self._given = candidates(self._structure, hierarchy, like), hierarchy is not None
         self.current: Solver | None = None
         self._like = like
@@ -108,6 +112,12 @@ class HostSolver:
             yield self.current
         for self.current in self._remaining:  # noqa: B020
             yield self.current
+
+    def ends_within(self, moves: float) -> bool:
+        """Whether the first solver soon shows that the chain ends in so many moves. The work is kept."""
+        own = measure_sensitivity(self.operator, next(iter(self)), Horizon.UNBOUNDED, 60)
+        self._sensitivity = own._replace(cycles=np.int32(0)) if own.status == Status.CONVERGED else None
+        return bool(self._sensitivity and np.min(own.forward * self.operator.diagonal) <= moves)
 
     def prove(
         self, rhs: Any, guess: Any, unit: Any, tolerance: Tolerance, transposed: bool
@@ -159,7 +169,9 @@ class HostSolver:
 class HostSystem:
     """I - γP of a concrete chain on a CPU."""
 
-    def __init__(self, dynamics: Dynamics, hierarchy: Hierarchy | None, limit: Any, rescued: bool) -> None:
+    def __init__(
+        self, dynamics: Dynamics, hierarchy: Hierarchy | None, limit: Any, rescued: bool, reused: bool = False
+    ) -> None:
         self._arguments, self.dynamics = (dynamics, hierarchy, limit, rescued), dynamics
         numbers = exact(dynamics)
         operator = on_host(numbers.operator)
@@ -168,7 +180,7 @@ class HostSystem:
             closed = closed_states(operator)
             if closed.any():
                 operator, self.closed = numbers.operator(closed), closed
-        self.solver = HostSolver(operator, hierarchy)
+        self.solver = HostSolver(operator, hierarchy, reused=reused)
 
     def solve(
         self, rhs: Precise, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool = True

@@ -28,6 +28,7 @@ class Tolerance:
     state_rtol: Leaf | None
     limit: Leaf  # on cycles or iterations
     dtype: np.dtype = static()  # of the answer
+    as_stored: bool = static(default=False)  # see `residual`
 
     def before_rounding(self, relative: Any) -> Any:
         """What is left of a relative tolerance once rounding the answer to its dtype is paid for."""

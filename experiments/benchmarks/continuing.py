@@ -54,8 +54,8 @@ def stock(capacity: int = 20) -> mg.MDP:
     return mg.MDP.from_function(order, mg.Lattice(capacity + 1), capacity + 1, 1, then=sell)
 
 
-def _relative_value_iteration(side: int, arrival: float = 0.245) -> Iterator[Any]:
-    """`two_queues` by its stencil, until the span of Th - h proves the gain as mgjax does."""
+def _relative_value_iteration(side: int, bound: float, arrival: float = 0.245) -> Iterator[Any]:
+    """`two_queues` by its stencil, until the span of Th - h proves the gain within `bound`."""
     jax.config.update("jax_enable_x64", True)
     lengths = np.arange(side)
     cost = (lengths[:, None] / side) ** 2 + 2 * (lengths / side) ** 2
@@ -67,7 +67,7 @@ def _relative_value_iteration(side: int, arrival: float = 0.245) -> Iterator[Any
         return new - new[0, 0], (new - state[0]).min(), (new - state[0]).max()
 
     def unproved(state: Any) -> Any:
-        return state[2] - state[1] > 2 * RTOL * cost.max()
+        return state[2] - state[1] > 2 * bound
 
     jax.devices()
     yield
@@ -80,7 +80,9 @@ def average_control(side: int) -> Iterator[Row]:
     arrays = mdp.to_scipy(), np.asarray(mdp.reward), 1
     seconds, best = once(lambda: mg.optimise_average(mg.MDP(*arrays)))
     peer = "relative value iteration, stopped", 30 * seconds
-    for peer_seconds, low, high in in_process(_relative_value_iteration, side, limit=peer[1]):
+    for peer_seconds, low, high in in_process(
+        _relative_value_iteration, side, float(best.gain_bound), limit=peer[1]
+    ):
         assert low - best.gain_bound <= best.gain[0] <= high + best.gain_bound
         peer = "relative value iteration", peer_seconds
     yield Row("optimise_average", f"two_queues, {side**2:,} states", *peer, seconds, note=str(best.method))

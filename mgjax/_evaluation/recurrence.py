@@ -89,7 +89,7 @@ class Pinned:
         """In the form that suits the chain and the `others` that it will be solved with."""
         if runs_on_host(hierarchy, dynamics, others):
             return on_host(cls.on_host, dynamics, hierarchy, late)
-        arguments = hierarchy, np.int32(UNLIMITED), rescued, *others
+        arguments: Any = hierarchy, np.int32(UNLIMITED), rescued, *others
         rough = set_up(_leaking(dynamics, is_traced(dynamics)), *arguments)
         classes = in_float64(_solved_classes, dynamics, rough)
         return cls(dynamics, classes, set_up(_cut(dynamics, classes), *arguments))

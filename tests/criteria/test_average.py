@@ -147,11 +147,11 @@ def test_a_narrow_peak_far_from_both_ends_and_a_rare_reward():
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_large_chain_by_multigrid(traced):
     """A walk on a weighted graph spends its time in proportion to each state's total weight."""
-    side = 36 if traced else 200
+    side = 11 if traced else 30
     line, rng = sp.eye_array(side, k=1), np.random.default_rng(0)
-    weights = sp.csr_array(sp.kronsum(line, line))
+    weights = sp.csr_array(sp.kronsum(sp.kronsum(line, line), line))
     weights.data = rng.uniform(1, 3, weights.nnz)
-    totals, reward = (weights + weights.T).sum(axis=1), np.sin(np.arange(side**2) / side**2 * 5)
+    totals, reward = (weights + weights.T).sum(axis=1), np.sin(np.arange(side**3) / side**3 * 5)
     transition, shares = sp.diags_array(1 / totals) @ (weights + weights.T), totals / totals.sum()
     mrp = mg.MRP(transition, reward, 1)
     with jax.enable_x64(True):

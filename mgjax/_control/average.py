@@ -157,14 +157,17 @@ class _InBlocks:
         return BlockBellman(self.mdp.rules, (1.0, 0.0), None, self.devices)
 
     def advantages(self, vector: Pair, paid: bool = True) -> tuple[Any, Any]:
-        return self.bellman.advantages(vector[0], paid)
+        # A constant changes no advantage, and a vector of one sign needs one sum less.
+        return self.bellman.advantages(vector[0] - vector[0].min(), paid)
 
     def chain(self, policy: np.ndarray) -> tuple[Operator, np.ndarray]:
         return self.bellman.chain(policy)
 
     def first_policy(self, tolerance: Tolerance) -> np.ndarray:
         """Where a pass over all actions costs more than an evaluation, starting nearer does not pay."""
-        gains = self.advantages((np.zeros(self.mdp.num_states), None))[0]
+        # For a constant, an advantage is a trace of the reward, less the chance of ending.
+        gains, rounding = self.bellman.advantages(np.ones(self.mdp.num_states), paid=False)
+        checks.require_endless(((gains + rounding >= 0) | (gains == -np.inf)).T)
         if self.bellman.sweeps_per_evaluation(None) < 1:
             return maximum(gains, None)[1]
         leaking = replace(self.bellman, discounts=(1 - FIRST_COMPLEMENT, FIRST_COMPLEMENT))
@@ -201,7 +204,7 @@ def _search(model: _Stored | _InBlocks, asked: Tolerance) -> tuple[Any, ...]:
             better = _improved(policy, drifts, doubt + 2 * error)
             candidates = np.where(drifts + doubt + 2 * error >= 0, gains, -np.inf)
         if np.array_equal(better, policy):
-            better = _improved(policy, candidates, rounding + 1e-3 * allowed)
+            better = _improved(policy, candidates, rounding + 0.1 * allowed)
         if hash(better.tobytes()) in seen:
             break
         policy = better

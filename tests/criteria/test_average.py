@@ -56,6 +56,7 @@ def random_moves(rng, size, num_actions):
 
 
 def check_chain(transition, reward, start, result, shares):
+    result, shares = jax.device_get((result, shares))
     gain, bias = gain_and_bias(transition, reward)
     noise = 1e-14 * (1 + abs(bias).max()) ** 2  # of the dense solve
     assert result.converged and abs(result.gain - gain).max() <= result.gain_bound + 1e-14
@@ -103,7 +104,7 @@ def test_random_decision_processes(mode):
         transition, reward = random_moves(rng, size, num_actions), rng.normal(size=(size, num_actions))
         reward = reward.round() if seed % 2 else reward  # with ties
         reward[:, 1:][rng.random((size, num_actions - 1)) < 0.2] = -np.inf
-        best = mg.optimise_average(mg.MDP(transition, reward, 0.5))
+        best = jax.device_get(mg.optimise_average(mg.MDP(transition, reward, 0.5)))
         assert abs(best.gain - best_gain(transition, reward)).max() <= best.gain_bound + 1e-9, seed
         gain, bias = gain_and_bias(*(part[np.arange(size), best.policy] for part in (transition, reward)))
         assert max(abs(best.gain - gain).max(), abs(best.bias - bias).max()) <= best.error_bound + 1e-10, seed
@@ -251,6 +252,14 @@ def test_several_classes_in_blocks():
 
     best = mg.optimise_average(mg.MDP.from_function(step, mg.Lattice(5), 2, 1), devices=jax.devices()[:1])
     assert_array_equal(best.gain, [5, 5, 3, 3, 2])
+
+
+def test_an_ending_that_no_good_policy_takes_is_refused_in_blocks():
+    mdp = mg.MDP.from_function(
+        lambda state, action, _: (state, 1, -action, action * state == 2), mg.Lattice(3), 2, 1
+    )
+    with pytest.raises(ValueError, match="can end at state 2, action 1"):
+        mg.optimise_average(mdp, devices=jax.devices()[:1])
 
 
 def test_errors():

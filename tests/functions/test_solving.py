@@ -100,7 +100,7 @@ def test_a_second_derivative_in_blocks(in_blocks, x64):
     assert_allclose(jax.grad(lambda point: gradient(point) @ step)(point), expected, rtol=1e-4)
 
 
-def test_a_model_is_a_pytree_and_its_function_may_close_over_a_tracer(storage):
+def test_a_model_is_a_pytree_and_its_function_may_close_over_a_tracer(in_blocks):
     def corridor(slip):
         def step(state, action, params):
             return (

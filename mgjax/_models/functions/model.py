@@ -25,8 +25,9 @@ from mgjax._models.process import describe_discount
 
 # A model with at most this many entries, before repeated ones are merged, is simply stored.
 SMALL_MODEL = 2**22
-# So is one that is this many times larger, if merging repeated targets shrinks it by as much.
-MERGING = 4
+# So is one that is this many times larger, if merging repeated targets shrinks it by as much, or if it has
+# few actions. Its matrix is then not much more than one policy's, and sweeps over it are faster.
+MERGING, FEW_ACTIONS = 4, 8
 
 _LEAVES, _FIXED = ("rules", "_discount", "_complement", "actions"), ("_horizon", "estimated")
 _NEVER_STORED = (
@@ -136,7 +137,11 @@ class FunctionMDP(MDP):
         rules, rows = self.rules, self.num_states * self.num_actions
         if rows * rules.full_width <= SMALL_MODEL:
             return False
-        if is_traced(rules) or rules.width < MERGING**2 or rows > SMALL_MODEL:
+        if is_traced(rules) or rows > SMALL_MODEL:
+            return True
+        if self.num_actions <= FEW_ACTIONS and rows * rules.full_width <= MERGING * SMALL_MODEL:
+            return False
+        if rules.width < MERGING**2:
             return True
         entries = typical_entries(rules)
         return entries * MERGING > rules.width or entries * rows > MERGING * SMALL_MODEL

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import scipy.sparse as sp
 
-from mgjax._jax.blocks import over_blocks
+from mgjax._jax.blocks import BLOCK, over_blocks
 from mgjax._limits import check_index_range, check_memory
 from mgjax._models.functions.rules import Moves, Rules
 from mgjax._sparse.csr import selection
@@ -72,8 +72,10 @@ def _own_rows(rules: Rules, states: np.ndarray, actions: np.ndarray, remedy: str
 
 def typical_entries(rules: Rules) -> float:
     """The entries in a row once its repeated targets are merged, from a sample."""
-    states = np.random.default_rng(0).integers(rules.space.size, size=4 * MIN_STATES, dtype=np.int32)
-    actions = np.linspace(0, rules.num_actions - 1, 4).astype(np.int32).repeat(MIN_STATES)
+    # A whole block, so that later rows share its program.
+    count = max(MIN_STATES, BLOCK // (8 * rules.footprint) + 1)
+    states = np.random.default_rng(0).integers(rules.space.size, size=4 * count, dtype=np.int32)
+    actions = np.linspace(0, rules.num_actions - 1, 4).astype(np.int32).repeat(count)
     return rows_of(rules, states, actions, "Give it fewer outcomes").matrix.nnz / states.size
 
 

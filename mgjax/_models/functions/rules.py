@@ -109,6 +109,13 @@ class Rules:
             jnp.where(forbidden, -np.inf, jnp.where(valid, reward, np.nan)),
         )
 
+    def unchecked_moves(self, index: Any, action: Any) -> tuple[jax.Array, jax.Array]:
+        """The targets and chances of moves that are known to be valid, in float64 and not normalised."""
+        outcomes = self.outcomes(index, action)
+        targets, weights, _ = self.space.corners(outcomes.successors, np.float64)
+        chances = jnp.where((outcomes.probabilities > 0) & ~outcomes.terminated, outcomes.probabilities, 0)
+        return targets.ravel(), (chances.astype(np.float64)[:, None] * weights).ravel()
+
     def differentiable_moves(self, indices: jax.Array, actions: jax.Array) -> Moves:
         """The moves of these pairs, in the dtype of JAX's mode.
 

@@ -18,9 +18,11 @@ from mgjax._control.bellman import Bellman, maximum
 from mgjax._control.blocks import UNIT, BlockBellman, solve_in_blocks
 from mgjax._control.reduction import with_action
 from mgjax._control.solve import solve_posed, suits_blocks
-from mgjax._evaluation.average import AverageReward, evaluate_average, solve_average
+from mgjax._evaluation.average import AverageReward, evaluate_average
+from mgjax._evaluation.poisson import solve_average
 from mgjax._evaluation.recurrence import Pinned, endless
 from mgjax._graphs.end_components import end_components
+from mgjax._jax.blocks import check_devices
 from mgjax._jax.errors import error_if
 from mgjax._jax.forms import largest_in_groups
 from mgjax._jax.precise import exact
@@ -69,32 +71,23 @@ def optimise_average(
     """
     require_mdp(mdp)
     tolerance, fixed = read_tolerance(rtol, state_rtol, UNLIMITED), detached(mdp) if is_traced(mdp) else mdp
+    check_devices(devices)
     if suits_blocks(fixed.replace(discount=0), devices is not None, tolerance):
         found = on_host(_search, _InBlocks(fixed, devices), tolerance)
     elif is_traced((fixed, tolerance)):
         found = in_float64(_search_traced, endless(fixed.dynamics, fixed.allowed), fixed.rewards, tolerance)
     else:
         found = on_host(_search, _Stored.of(fixed), tolerance)
-    policy, gap, allowed, count = put(found)
+    policy, gap, allowed, count = found
     own = evaluate_average(mdp.under(policy), hierarchy, rtol=rtol, state_rtol=state_rtol, throw=throw)
     xp: Any = jnp if is_traced((own.converged, gap)) else np
-    bound, gain_bound = (
-        xp.nextafter(xp.asarray(bound) + xp.asarray(gap), np.inf)
-        for bound in (own.error_bound, own.gain_bound)
-    )
-    proved = xp.asarray(gap) <= xp.asarray(allowed)
-    result = put(
-        AverageOptimum(
-            own.gain,
-            own.bias,
-            bound,
-            gain_bound,
-            xp.asarray(own.converged) & proved,
-            own.method_code,
-            policy,
-            count,
-        )
-    )
+    proved = gap <= allowed
+    fields = {
+        name: xp.nextafter(xp.asarray(vars(own)[name]) + gap, np.inf)
+        for name in ("error_bound", "gain_bound")
+    }
+    fields |= {"converged": xp.asarray(own.converged) & proved, "policy": policy, "num_iterations": count}
+    result = put(AverageOptimum(**vars(own) | fields))
     return error_if(result, ~proved, _unproved, gap, allowed) if throw else result
 
 

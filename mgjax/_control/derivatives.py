@@ -13,7 +13,7 @@ from mgjax._control.bellman import soft_maximum
 from mgjax._control.solve import Problem, Result
 from mgjax._jax.precise import Precise, working
 from mgjax._jax.programs import compiled, detached
-from mgjax._jax.pytree import replaced
+from mgjax._jax.pytree import is_traced, replaced
 from mgjax._linear.derivatives import Linearisation, with_derivatives
 from mgjax._linear.solve import System, set_up
 from mgjax._linear.tolerance import UNLIMITED, Tolerance
@@ -75,7 +75,13 @@ def with_block_derivatives(
 ) -> Result:
     """The same for a model that is not stored. Without a temperature, only the best actions are run."""
     hard, fixed, policy = temperature is None, detached(given), np.asarray(result.policy)
-    operator = MatrixFree(given.rules, given.discount, given.complement, result.policy if hard else None)
+    operator = MatrixFree(
+        given.rules,
+        given.discount,
+        given.complement,
+        result.policy if hard else None,
+        varies=is_traced(given.rules),
+    )
     system = Partial(lambda: set_up(fixed.under(policy).dynamics, None, np.int32(UNLIMITED), throw))
     model = operator, compiled(MatrixFree.rewards, operator), working(temperature)
     return _attach((*model, np.zeros_like(policy) if hard else policy), system, tolerance, result, throw)

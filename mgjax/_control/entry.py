@@ -16,6 +16,7 @@ from mgjax._control.one_cycle import OneCycle
 from mgjax._control.reduction import EndlessError
 from mgjax._control.solve import LEAST_LEAK, Problem, Result, solve_compiled, solve_on_host, suits_blocks
 from mgjax._control.sweeps import Sweeps
+from mgjax._jax.blocks import check_devices
 from mgjax._jax.precise import Precise, exact
 from mgjax._jax.programs import detached, in_float64, on_host, put
 from mgjax._jax.pytree import is_traced, pytree
@@ -24,7 +25,6 @@ from mgjax._linear.failures import CONTROL, check_converged
 from mgjax._linear.solve import runs_on_host
 from mgjax._linear.status import method_name
 from mgjax._linear.tolerance import Answer, Tolerance, read_tolerance
-from mgjax._models.functions.model import FunctionMDP
 from mgjax._models.mdp import MDP, require_mdp
 from mgjax._models.mrp import MRP
 from mgjax._multigrid.hierarchy import Hierarchy, check_hierarchy
@@ -161,8 +161,7 @@ def _optimise(
 ) -> Optimum:
     if hierarchy is not None:
         check_hierarchy(hierarchy, mdp.num_states)
-    if devices is not None and not len(devices):
-        raise ValueError("devices is empty. Pass jax.devices(), or None for one device.")
+    check_devices(devices)
     stepper = settings.stepper
     in_any_order = stepper is None or (isinstance(stepper, Sweeps) and not stepper.gauss_seidel)
     if in_any_order and suits_blocks(mdp, devices is not None, settings.temperature, settings.tolerance):
@@ -172,15 +171,8 @@ def _optimise(
     answer = result.answer
     certificate = answer.error_bound, answer.state_bounds, answer.converged, answer.count
     optimum = Optimum(result.policy, answer.value, *certificate, result.log_policy, answer.method)
-    optimum = put(
-        optimum,
-        None if is_traced(mdp) else mdp if isinstance(mdp, FunctionMDP) else (mdp.dynamics, mdp.rewards),
-    )
-    return (
-        check_converged(optimum, verdict, detached(settings.tolerance), CONTROL)
-        if settings.throw
-        else optimum
-    )
+    optimum = put(optimum, None if is_traced(mdp) else mdp)
+    return check_converged(optimum, verdict, settings.tolerance, CONTROL) if settings.throw else optimum
 
 
 def _solve_in_blocks(given: Any, devices: Sequence[Any] | None, settings: _Settings) -> tuple[Result, Answer]:

@@ -52,6 +52,11 @@ def over_blocks(
         yield jax.tree.map(lambda leaf: np.asarray(leaf)[: count - first], done)  # noqa: B023
 
 
+def check_devices(devices: Sequence[Any] | None) -> None:
+    if devices is not None and not len(devices):
+        raise ValueError("devices is empty. Pass jax.devices(), or None for the default device.")
+
+
 def joined(blocks: Iterator[Any]) -> Any:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *blocks)
 

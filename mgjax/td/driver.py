@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.blocks import check_devices
 from mgjax._jax.errors import error_if
 from mgjax._jax.pytree import is_traced, replaced
 from mgjax._limits import check_index_range, check_memory
@@ -60,8 +61,7 @@ def run(
     if plan.record_every > num_steps:
         raise ValueError(f"record_every is {record_every}, so {num_steps} steps would leave no record.")
     num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
-    if devices is not None and not len(devices):
-        raise ValueError("devices is empty. Pass None for the default device.")
+    check_devices(devices)
     if isinstance(state, RunState):
         state, num_seeds = _continue(state, num_seeds, num_steps)
     record = None if record is None else as_partial(record)

@@ -1,6 +1,7 @@
 """Gain, bias and stationary distributions, against dense algebra and a linear programme."""
 
 import os
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +77,43 @@ def test_random_chains(mode):
         check_chain(
             transition, reward, start, mg.evaluate_average(mrp), mg.stationary_distribution(mrp, start)
         )
+
+
+def exact_average(transition, reward):
+    """For an irreducible chain, in fractions. The last row of each system is its normalisation."""
+
+    def solve(rows, rhs):
+        table = np.column_stack([rows, rhs])
+        for k in range(len(table)):
+            table[[k, pivot]] = table[[pivot := k + (table[k:, k] != 0).argmax(), k]]
+            table[k] /= table[k, k]
+            table -= np.outer(table[:, k] - np.eye(len(table), dtype=int)[k], table[k])
+        return table[:, -1]
+
+    moves, reward = (np.vectorize(Fraction)(part) for part in (transition, reward))
+    fall = np.eye(len(moves), dtype=int) - moves / moves.sum(axis=1, keepdims=True)
+    shares = solve(np.vstack([fall.T[:-1], 0 * reward + 1]), np.eye(len(moves), dtype=int)[-1])
+    bias = solve(np.vstack([fall[:-1], shares]), np.append((reward - shares @ reward)[:-1], 0))
+    return np.float64(shares), float(shares @ reward), np.float64(bias)
+
+
+def test_chances_of_many_sizes_against_exact_arithmetic():
+    for seed in range(2 * EXAMPLES):
+        rng = np.random.default_rng(seed)
+        size = rng.integers(2, 8)
+        edges = (rng.random((size, size)) < 0.3) | np.roll(np.eye(size, dtype=bool), 1, axis=1)
+        odds = edges * 10.0 ** -rng.uniform(0, rng.choice([3, 10, 25]), (size, size))
+        transition, reward = (
+            odds / odds.sum(axis=1, keepdims=True),
+            rng.normal(size=size) * (rng.random(size) < 0.6),
+        )
+        mrp, (shares, gain, bias) = mg.MRP(transition, reward, 1), exact_average(transition, reward)
+        result, found = jax.device_get(
+            (mg.evaluate_average(mrp, throw=False), mg.stationary_distribution(mrp))
+        )
+        assert (abs(found.value - shares) <= found.state_bounds).all(), seed
+        assert result.converged and abs(np.float64(result.gain) - gain).max() <= result.gain_bound, seed
+        assert abs(result.bias - bias).max() <= result.error_bound, seed
 
 
 def test_random_chains_under_jit_and_vmap():

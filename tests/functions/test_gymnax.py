@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +51,13 @@ def test_the_pendulum_is_differentiable_in_its_params():
     assert jax.grad(value)(jnp.float32(10)) == pytest.approx(
         float(value(10.02) - value(9.98)) / 0.04, rel=0.02
     )
+
+
+def test_the_discount_has_a_derivative_where_params_have_none():
+    mdp = mg.MDP.from_gymnax(gymnax.make("Catch-bsuite")[0], 0.9)
+    in_blocks = partial(mg.policy_iteration, devices=jax.devices()[:1])
+    slope = jax.grad(lambda discount: in_blocks(mdp.replace(discount=discount)).value[0])(0.9)
+    assert slope == pytest.approx(8 * 0.9**7, rel=1e-5)
 
 
 def test_mistakes_point_to_the_right_call():

@@ -229,7 +229,7 @@ class FunctionMDP(MDP):
             model = model._changed(**self._read_discount(discount, complement))
         if params is not None:
             model = model._changed(rules=self.rules.with_params(params))._checked()
-        return model.stored.replace(**parts) if parts else model
+        return model.stored.replace(**parts) if any(part is not None for part in parts.values()) else model
 
     def _for_jax(self) -> "FunctionMDP":
         return self

@@ -74,6 +74,11 @@ class MatrixFree:
     actions: Leaf | None  # [S], if only these count
     policy: Leaf | None = None  # mixes the actions into a chain
     transposed: bool = static(default=False)
+    varies: bool = static(default=True)  # if not, the function is asked for no derivatives
+
+    @property
+    def _rules(self) -> Rules:
+        return self.rules if self.varies else lax.stop_gradient(self.rules)
 
     def operator(self, closed: Any = None) -> "MatrixFree":
         return self
@@ -87,7 +92,7 @@ class MatrixFree:
 
     def _over_pairs(self, function: Any) -> jax.Array:
         """`function(state, moves)` as [A, S]."""
-        rules, states = self.rules, jnp.arange(self.rules.space.size, dtype=np.int32)
+        rules, states = self._rules, jnp.arange(self.rules.space.size, dtype=np.int32)
 
         def of_state(state: jax.Array) -> jax.Array:
             actions = (
@@ -104,7 +109,7 @@ class MatrixFree:
 
     def rewards(self) -> jax.Array:
         """[S, A]."""
-        later: Any = self.rules.chance and _chance_moves(self.rules.chance).reward
+        later: Any = (chance := self._rules.chance) and _chance_moves(chance).reward
         return self._over_pairs(lambda _, moves: moves.reward if later is None else _expected(moves, later)).T
 
     def by_differences(self, *parts: jax.Array) -> jax.Array:
@@ -114,7 +119,8 @@ class MatrixFree:
             steps = steps if later is None else steps + later[moves.targets]
             return moves.ending * parts[0][state] + (moves.chances * steps).sum(axis=-1)
 
-        later = self.rules.chance and fall(jnp.arange(parts[0].size), _chance_moves(self.rules.chance), None)
+        chance = self._rules.chance
+        later = chance and fall(jnp.arange(parts[0].size), _chance_moves(chance), None)
         image = self.complement * parts[0][None] + self.discount * self._over_pairs(
             lambda state, moves: fall(state, moves, later)
         )

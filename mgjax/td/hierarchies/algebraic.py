@@ -86,7 +86,7 @@ def build_interpolators(
     if is_traced(mrp.dynamics.table):
         raise TypeError("Interpolators are built on the host, so the chain cannot be traced.")
     structure = find_structure(mrp)
-    shares = long_run_shares(mrp, structure) if structure.explorable else np.ones(mrp.num_states)
+    shares = long_run_shares(mrp, structure, throw=False) if structure.explorable else np.ones(mrp.num_states)
     # States that are seldom visited, or never, are still grouped with their neighbours.
     flow = sp.diags_array(np.maximum(shares, 1e-6 * shares.mean())) @ mrp.to_scipy()
     operator = leaky_laplacian(flow + flow.T, np.zeros(mrp.num_states))

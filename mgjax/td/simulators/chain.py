@@ -107,7 +107,7 @@ def _default_start(mrp: MRP, structure: Structure, iid: bool, truncated: bool) -
         )
     restarts = structure.episodic or (truncated and not structure.irreducible)
     if structure.explorable and (iid or not restarts):
-        return long_run_shares(mrp, structure)
+        return long_run_shares(mrp, structure, throw=False)
     return np.full(mrp.num_states, 1 / mrp.num_states)
 
 

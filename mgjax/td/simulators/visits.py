@@ -81,8 +81,8 @@ def read_start(start: Any, num_states: int, name: str = "start") -> jax.Array:
     return put(read_distribution(start, name, num_states))
 
 
-def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.ndarray:
-    """`stationary_distribution` in float64."""
+def long_run_shares(mrp: MRP, structure: Structure, start: Any = None, throw: bool = True) -> np.ndarray:
+    """`stationary_distribution` in float64. Without `throw`, it need not be proved."""
     size = mrp.num_states
     start = np.full(size, 1 / size) if start is None else read_distribution(start, "start", size)
     stops = structure.settled | structure.absorbing
@@ -107,8 +107,11 @@ def long_run_shares(mrp: MRP, structure: Structure, start: Any = None) -> np.nda
         )
     shares = np.zeros(size + 1)
     with jax.enable_x64(True), jax.core.eval_context():
-        shares[reached] = stationary.stationary_distribution(MRP(chain, np.zeros(reached.size), 1)).value
-    return shares[:size] / shares[:size].sum()
+        shares[reached] = stationary.stationary_distribution(
+            MRP(chain, np.zeros(reached.size), 1), throw=throw
+        ).value
+    shares = np.maximum(shares[:size], 0)
+    return shares / shares.sum()
 
 
 def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:

@@ -122,8 +122,8 @@ def stages(size):
 def only(method):
     """Prices that make the choice take this method first. All that may follow it stays as it is."""
 
-    def price(structure, operator):
-        original(structure, operator)
+    def price(structure, *arguments):
+        original(structure, *arguments)
         structure.dense_cost = 0 if method == "dense LU" else np.inf
         structure.band = structure.band if method == "banded LU" else (np.inf, 0, 0)
         structure.components = structure.components if method == "components" else (np.inf, None)

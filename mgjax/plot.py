@@ -30,8 +30,8 @@ def _image(space: Space, numbers: Any, axes: Axes | None, **style: Any) -> Any:
     # Each node is the centre of its cell.
     margin = (high - low) / (shape - 1) / 2 if isinstance(space, Grid) else 0.5
     extent = np.column_stack([low - margin, high + margin]).ravel().tolist()
-    defaults = {"origin": "lower", "aspect": "auto", "interpolation": "nearest", "extent": extent}
-    return (axes or plt.subplots()[1]).imshow(np.reshape(numbers, shape).T, **defaults | style)
+    defaults: Any = {"origin": "lower", "aspect": "auto", "interpolation": "nearest", "extent": extent}
+    return (axes or plt.subplots()[1]).imshow(np.reshape(numbers, space.shape).T, **defaults | style)
 
 
 def values(

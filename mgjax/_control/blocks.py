@@ -95,7 +95,7 @@ class BlockBellman:
         if policy.ndim == 1:
             rows = rows_of(self.rules, np.arange(policy.size, dtype=np.int32), policy, remedy)
         else:
-            states, actions = np.array(np.nonzero(least < policy.T), np.int32)
+            states, actions = (part.astype(np.int32) for part in np.nonzero(least < policy.T))
             rows = rows_of(self.rules, states, actions, remedy, policy[actions, states])
         rows.matrix.data *= self.discounts[0]
         weights = HostMatrix(without_diagonal(rows.matrix))

@@ -137,5 +137,6 @@ def test_arrays_that_change_later_do_not_change_the_model(in_blocks):
         return state, 1, scale * jnp.asarray(reward)[state], False
 
     first = build()
-    reward[:], scale[...] = 2, 3
+    reward[:], scale[...] = 5, 3
+    reward = np.full(3, 2.0)
     assert [mg.policy_iteration(mdp).value[0] for mdp in (first, build())] == [2, 12]

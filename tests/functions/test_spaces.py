@@ -74,7 +74,12 @@ def test_several_starts(starts):
 def test_starts_along_an_axis_and_mixed_dtypes(call, mode):
     def flip(state, action, params):
         place, sign, flags = state
-        return (jnp.minimum(place + jnp.array([1, 0], place.dtype), 2), -sign, ~flags), 1.0, 0.0, False
+        return (
+            (jnp.minimum(jnp.stack([place[0] + 1, place[1]]), 2).reshape(2), -sign, ~flags),
+            1.0,
+            0.0,
+            False,
+        )
 
     starts = (
         np.array([[0, 0], [0, 1], [2, 2]], np.int8),

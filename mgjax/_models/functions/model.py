@@ -189,7 +189,7 @@ class FunctionMDP(MDP):
         if policy.ndim == 1:
             rows = rows_of(self.rules, np.arange(shape[0], dtype=np.int32), policy, _SMALLER)
         else:
-            states, actions = np.array(np.nonzero(policy), np.int32)
+            states, actions = (part.astype(np.int32) for part in np.nonzero(policy))
             weights = policy[states, actions] / policy.sum(axis=1)[states]
             rows = rows_of(self.rules, states, actions, _SMALLER, weights)
         checks.require(rows.reward > -np.inf, lambda i: checks.FORBIDDEN.format(checks.at(i)))

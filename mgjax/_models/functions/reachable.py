@@ -34,7 +34,8 @@ class Reachable(Space):
     numbers are equal, so put continuous ones on a `Grid`.
 
     Args:
-        start: any pytree of arrays. Give several as further arguments, as a list, or along a leading axis.
+        start: any pytree of arrays. Give several as further arguments or as a list. A leading axis lists
+            several too, unless the function can take the whole for one state.
         max_states: a search that finds more is an error.
     """
 
@@ -264,7 +265,7 @@ class _Search:
             )
         return as_words(found)
 
-    def _too_many(self, max_states: int, origin: np.ndarray, action: int, successor: np.ndarray) -> str:
+    def _too_many(self, max_states: int, origin: np.ndarray, action: Any, successor: np.ndarray) -> str:
         before, after = (
             show(_decode(words, self.structure.unflatten(self.shapes))) for words in (origin, successor)
         )

@@ -105,6 +105,16 @@ def exact_optimum(rows, reward, policy, limit=1e50):
                 policy[state] = gains.index(max(gains))
         if policy == old:
             break
+    if limit < np.inf:
+        # A loop that pays very seldom is not yet huge, but it grows as the discount rises further.
+        later = exact_value(
+            [(leak - Decimal("0.99999999999e-90"), moves) for leak, moves in chain],
+            reward[range(size), policy],
+        )
+        value = [
+            Decimal("inf").copy_sign(new) if abs(new) > 10**9 * abs(old) > 0 else old
+            for old, new in zip(value, later, strict=True)
+        ]
     if max(value) > huge:
         return None, None
     return [-np.inf if entry < -huge else entry for entry in value], tied

@@ -21,6 +21,7 @@ from mgjax._graphs.reachability import closed_states
 from mgjax._jax.pytree import replaced
 from mgjax._linear.status import Method, Status
 from mgjax._linear.tolerance import MARGIN
+from mgjax._sparse.operators import chosen
 
 # Newton's method on a smooth equation needs fewer iterations than this, if there is a solution.
 SOFT_ITERATIONS = 60
@@ -92,7 +93,8 @@ class Total:
                 if eliminates:
                     value, bounds = self._bound_by_plateaus(bellman, aim, policy, value)
                 elif not capped:
-                    bounds = _bound_errors(bellman, stepper, aim, progress, policy)
+                    bounds = _bound_by_leak(bellman, progress, policy)
+                    bounds = np.fmin(bounds, _bound_errors(bellman, stepper, aim, progress, policy))
             proof = proof_of(
                 bellman,
                 aim,
@@ -196,6 +198,14 @@ def _next_in_group(labels: np.ndarray) -> np.ndarray:
     following[np.cumsum(counts) - 1] -= counts
     result[order] = order[following]
     return result
+
+
+def _bound_by_leak(bellman: Bellman, optimum: Progress, policy: Any) -> np.ndarray:
+    """As with a discount, if every action leaks. However little that is, it serves where all actions tie."""
+    backup, leak = optimum.backup, bellman.operator.leak[bellman.allowed].min()
+    own = abs(bellman.paid_under(policy, backup.advantages)) + chosen(policy, backup.rounding)
+    defect = (np.maximum(abs(backup.residual), own) + backup.slack).max()
+    return np.full(own.size, MARGIN * defect / leak if leak > 0 else np.inf)
 
 
 def _bound_errors(bellman: Bellman, stepper: Proper, aim: Aim, optimum: Progress, policy: Any) -> np.ndarray:

@@ -226,6 +226,13 @@ def two_bands(size):
     return band(size)[np.arange(2 * size) // 2]
 
 
+@pytest.mark.parametrize("seed", [117, 741], ids=["a loop that pays very seldom", "all tie for 1e9 steps"])
+def test_rare_kinds_of_control(seed):
+    model = draw_model(np.random.default_rng([4, seed]), two_bands(200), endings=0.1)
+    with decimal.localcontext(prec=160, Emin=-(10**6)):
+        check_control(functools.partial(mg.policy_iteration, throw=False), *model)
+
+
 def test_control_on_hundreds_of_states(mode):
     for rng in cases(4, EXAMPLES // 2):
         check_control(

@@ -52,8 +52,8 @@ def stationary_distribution(
         rtol: the largest sum of all errors.
         state_rtol: the largest relative error in each state.
 
-    >>> print(stationary_distribution(MRP([[0.5, 0.5], [1, 0]], [0, 0], 1)).value[0].round(3))
-    0.667
+    >>> print(stationary_distribution(MRP([[0.75, 0.25], [0.75, 0.25]], [0, 0], 1)).value)
+    [0.75 0.25]
     """
     require_mrp(mrp)
     if hierarchy is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import block_diag
 from scipy.optimize import linprog
 
 import mgjax as mg
@@ -207,9 +208,7 @@ def test_a_large_chain_by_multigrid(traced):
 
 def three_classes():
     """Two closed classes, one of them periodic, an absorbing state, and two transient states."""
-    mask = sp.block_diag(
-        [np.ones((3, 3)), np.kron([[0, 1], [1, 0]], np.ones((2, 2))), [[1]], np.ones((2, 2))]
-    ).toarray()
+    mask = block_diag(np.ones((3, 3)), np.kron([[0, 1], [1, 0]], np.ones((2, 2))), [[1.0]], np.ones((2, 2)))
     mask[8:] = 1
     return mask
 

@@ -5,6 +5,7 @@ weights on one seed's transitions. Times are the best of a few runs.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -73,9 +74,13 @@ def tiles(point):
     return 81 * tiling + 9 * cells[:, 0] + cells[:, 1]
 
 
-def stacked(interpolators, size: int) -> np.ndarray:
+def to_finest(interpolators, size: int) -> list[np.ndarray]:
     matrices = (np.asarray(matrix.todense()) for matrix in interpolators)
-    return np.hstack(list(accumulate(matrices, np.matmul, initial=np.eye(size, dtype=np.float32))))
+    return list(accumulate(matrices, np.matmul, initial=np.eye(size, dtype=np.float32)))
+
+
+def stacked(interpolators, size: int) -> np.ndarray:
+    return np.hstack(to_finest(interpolators, size))
 
 
 def cases() -> Iterator[Case]:
@@ -125,6 +130,11 @@ def cases() -> Iterator[Case]:
         world,
         1_000_000,
     )
+    online = td.TrueOnlineTD(features, 0.02, 0.9)
+    yield Case("true online TD(0.9)", online, peers.true_online(256, discount, 0.02, 0.9), world, 1_000_000)
+    yield Case("TDC", td.TDC(features, 0.1), peers.gradient_td(256, discount, 0.1), world, 3_000_000)
+    emphatic = td.EmphaticTD(features, 0.001)
+    yield Case("emphatic TD(0)", emphatic, peers.emphatic(256, discount, 0.001), world, 4_000_000)
     coded = td.TD(td.tile_coding([0, 0], [1, 1]), 0.01)
     yield Case(
         "TD(0), tile coding", coded, peers.linear_td(tiles, 648, 0.99, lambda t: 0.01), plane(), 1_000_000
@@ -196,6 +206,28 @@ def compare_q(num_seeds: int, repeats: int) -> Row:
     return result
 
 
+def compare_acting(num_seeds: int, repeats: int) -> Iterator[Row]:
+    """The two sides draw other samples, so they are checked to learn the same in the mean."""
+    key, num_steps = jax.random.key(0), max(4000, 250_000 // num_seeds)
+    rooms, keys = problems.slippery_rooms(11, 0.99), jax.random.split(key, num_seeds)
+    size, simulator = rooms.num_states, td.simulator(rooms)
+    features, levels = td.tabular(size), td.build_interpolators(rooms.under(np.full((size, 4), 0.25)))
+    peer = partial(peers.acting, rooms, num_steps, 0.3)
+    for name, learner, program in [
+        ("Q-learning", td.QLearning(features, 4, 0.3), peer()),
+        ("Q(0.8)", td.QLearning(features, 4, 0.3, trace_decay=0.8), peer(0.8)),
+        ("Sarsa", td.Sarsa(features, 4, 0.3), peer(sarsa=True)),
+        ("Sarsa(0.5)", td.Sarsa(features, 4, 0.3, trace_decay=0.5), peer(0.5, sarsa=True)),
+        ("untuned Q-learning", td.QLearning(features, 4, None, levels), peer(blocks=to_finest(levels, size))),
+    ]:
+
+        def ours(learner=learner):
+            return td.run(key, learner, simulator, num_steps, num_seeds)[1]
+
+        yield row(name, num_seeds, num_steps, ours, partial(program, keys), repeats)
+        np.testing.assert_allclose(ours().mean(), program(keys).mean(), rtol=0.05, err_msg=name)
+
+
 def measure(quick: bool) -> list[Row]:
     """The quick form gives TD(0) and S-MGTD(0) both numbers of seeds, and the other learners the larger."""
     rows, repeats = [], 1 if quick else 2
@@ -203,4 +235,6 @@ def measure(quick: bool) -> list[Row]:
         headline = case.name in ("TD(0)", "S-MGTD(0)")
         for num_seeds in (5, 512) if headline or not quick else (512,):
             rows += compare(case, num_seeds, repeats, headline and not quick)
-    return rows + [compare_q(num_seeds, repeats) for num_seeds in ((512,) if quick else (5, 512))]
+    for num_seeds in (512,) if quick else (5, 512):
+        rows += [compare_q(num_seeds, repeats), *compare_acting(num_seeds, repeats)]
+    return rows

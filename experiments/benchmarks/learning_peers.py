@@ -116,6 +116,37 @@ def lspe(size, discount, regularization) -> Peer:
     )
 
 
+def true_online(size, discount, step_size, decay) -> Peer:
+    def update(state, t, here, reward, after):
+        weights, trace, old = state
+        value, next_value = weights[here], weights[after]
+        trace = decay * discount * trace
+        trace = trace.at[here].add(step_size * (1 - trace[here]))
+        weights += (difference(value, reward, discount, next_value) + value - old) * trace
+        return weights.at[here].add(-step_size * (value - old)), trace, next_value
+
+    return Peer((jnp.zeros(size), jnp.zeros(size), jnp.zeros(())), update, lambda state: state[0])
+
+
+def gradient_td(size, discount, step_size) -> Peer:
+    def update(state, t, here, reward, after):
+        weights, second = state
+        error = difference(weights[here], reward, discount, weights[after])
+        weights = weights.at[here].add(step_size * error).at[after].add(-step_size * discount * second[here])
+        return weights, second.at[here].add(step_size * (error - second[here]))
+
+    return Peer((jnp.zeros(size),) * 2, update, lambda state: state[0])
+
+
+def emphatic(size, discount, step_size) -> Peer:
+    def update(state, t, here, reward, after):
+        weights, follow_on = state[0], discount * state[1] + 1
+        error = difference(weights[here], reward, discount, weights[after])
+        return weights.at[here].add(step_size * follow_on * error), follow_on
+
+    return Peer((jnp.zeros(size), jnp.zeros(())), update, lambda state: state[0])
+
+
 def on_samples(peer: Peer, transitions) -> jax.Array:
     """The peer's last weights on recorded transitions."""
     steps = (
@@ -181,5 +212,63 @@ def multigrid_q(size, discount, interpolators, phase_steps, step_size, decay) ->
             table = phase(table, jax.random.fold_in(key, level), 2**level, phase_steps[level])
             table = interpolators[level - 1] @ table if level else table
         return table.ravel()
+
+    return jax.jit(jax.vmap(one))
+
+
+def acting(mdp, num_steps, step_size, decay=0.0, sarsa=False, blocks=None) -> Callable:
+    """`keys -> tables`: ε-greedy learning on a model's table. With `blocks`, the untuned rule on levels."""
+    size, count = mdp.num_states, mdp.num_actions
+    matrix = np.c_[mdp.to_scipy().toarray(), np.ravel(mdp.termination)]
+    targets, chances = (part.reshape(size, count, -1) for part in indexed(matrix))
+    thresholds, rewards, discount = chances.cumsum(axis=2)[..., :-1], mdp.reward, float(mdp.discount)
+    if blocks:
+        columns, entries = indexed(np.hstack(blocks))
+        sizes = np.array([block.shape[1] for block in blocks])
+        coarse = jnp.arange(sizes.sum()) >= size
+        own = jnp.where(coarse, np.repeat(0.2 * np.sqrt(sizes / size), sizes), 0.3)
+
+    def values(table, state):
+        return entries[state] @ table[columns[state]] if blocks else table[state]
+
+    def choose(values, uniform):
+        best = values == values.max()
+        return (jnp.cumsum(0.9 * best / best.sum() + 0.1 / count)[:-1] <= uniform).sum()
+
+    def step(carry, key):
+        table, memory, here, planned = carry
+        act, move, restart, ahead = jax.random.uniform(key, (4,))
+        present = values(table, here)
+        action = jnp.where(planned >= 0, planned, choose(present, act)) if sarsa else choose(present, act)
+        after = targets[here, action, (thresholds[here, action] <= move).sum()]
+        ends, reward, later = after == size, rewards[here, action], values(table, after)
+        factor, greedy = discount * ~ends, present[action] == present.max()
+        if sarsa:
+            planned = choose(later, ahead)
+            error = rlax.sarsa(present, action, reward, factor, later, planned)
+            planned = jnp.where(ends, -1, planned)
+        else:
+            later = jnp.clip(later, -1 / (1 - discount), 0) if blocks else later
+            error = rlax.q_learning(present, action, reward, factor, later)
+        if blocks:
+            i = columns[here]
+            x = entries[here] * (greedy | ~coarse[i])
+            memory = memory.at[i, action].add(x)
+            x = x / jnp.sqrt(1 + memory[i, action] / 40)
+            change = x[:, None] * (0.1 * coarse[i, None] + own[i, None] * (jnp.arange(count) == action))
+            table = table.at[i].add(change * error / jnp.maximum(1, entries[here] @ change[:, action]))
+        elif decay:
+            memory = (memory * (sarsa or greedy)).at[here, action].add(1)
+            table, memory = table + step_size * error * memory, memory * decay * factor
+        else:
+            table = table.at[here, action].add(step_size * error)
+        return (table, memory, jnp.where(ends, (restart * size).astype(int), after), planned), None
+
+    def one(key):
+        first, rest = jax.random.split(key)
+        table = jnp.zeros((sizes.sum() if blocks else size, count))
+        carry = table, table if blocks or decay else None, jax.random.randint(first, (), 0, size), -1
+        table = lax.scan(step, carry, jax.random.split(rest, num_steps))[0][0]
+        return (np.hstack(blocks) @ table if blocks else table).ravel()
 
     return jax.jit(jax.vmap(one))

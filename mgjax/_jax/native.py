@@ -96,12 +96,12 @@ def _is_small(jaxpr: Any) -> bool:
     return work <= MAX_WORK
 
 
-def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
-    """`lax.scan`, as one native loop for each member of a batch where the CPU can do that."""
-    # Tracing first turns whatever `step` closes over into arguments, which may then be batched.
-    traced, shapes = jax.make_jaxpr(lambda *both: lax.scan(step, *both), return_shape=True)(carry, inputs)
+def _loop(loop: Callable[..., Any], worthwhile: bool, *arguments: Any) -> Any:
+    """`loop(*arguments)`, as one native function for each member of a batch where the CPU can do that."""
+    # Tracing first turns whatever the loop closes over into arguments, which may then be batched.
+    traced, shapes = jax.make_jaxpr(loop, return_shape=True)(*arguments)
     jaxpr, num_constants = traced.jaxpr, len(traced.consts)
-    operands = [*traced.consts, *jax.tree.leaves((carry, inputs))]
+    operands = [*traced.consts, *jax.tree.leaves(arguments)]
 
     def plain(*operands: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, operands[:num_constants], *operands[num_constants:])
@@ -115,8 +115,16 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
             set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         )[0]
 
-    if len(jax.tree.leaves(inputs)[0]) >= MIN_LENGTH and _is_small(jaxpr):
-        results = in_turn(plain, marked)(*operands)
-    else:
-        results = plain(*operands)
+    results = in_turn(plain, marked)(*operands) if worthwhile and _is_small(jaxpr) else plain(*operands)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> tuple[Any, Any]:
+    """`lax.scan`, natively if it can be."""
+    worthwhile = len(jax.tree.leaves(inputs)[0]) >= MIN_LENGTH
+    return _loop(lambda *both: lax.scan(step, *both), worthwhile, carry, inputs)
+
+
+def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+    """`lax.while_loop`, likewise."""
+    return _loop(lambda carry: lax.while_loop(goes_on, step, carry), True, carry)

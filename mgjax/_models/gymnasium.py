@@ -6,10 +6,11 @@ import numpy as np
 import scipy.sparse as sp
 
 from mgjax._models import checks
+from mgjax._models.moves import MoveList
 
 
-def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray, np.ndarray]:
-    """The transitions that go on, [S * A, S], and the expected reward and chance of ending, [S, A].
+def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray, np.ndarray, MoveList]:
+    """The transitions that go on [S * A, S], the expected reward and chance of ending [S, A], and all moves.
 
     `P[state][action]` lists (probability, next state, reward, terminated). A successor can repeat.
     """
@@ -34,4 +35,6 @@ def read_table(env: Any) -> tuple[sp.coo_array, np.ndarray, np.ndarray]:
     probability = probability / sums.ravel()[rows]
     on = ~terminated.astype(bool)
     transition = sp.coo_array((probability[on], (rows[on], successor[on])), (shape[0] * shape[1], shape[0]))
-    return transition, total(probability * reward), total(probability * ~on)
+    indices = (part.astype(np.int32) for part in (*np.divmod(rows, shape[1]), np.where(on, successor, -1)))
+    moves = MoveList._make((*indices, probability, reward.astype(float)))
+    return transition, total(probability * reward), total(probability * ~on), moves

@@ -10,10 +10,11 @@ from jax.experimental.sparse import BCOO
 
 from mgjax._jax.forms import namespace
 from mgjax._jax.precise import Precise, precisely
-from mgjax._jax.pytree import Leaf, assemble, assign, is_traced, pytree, replaced, static
+from mgjax._jax.pytree import Leaf, assemble, assign, is_traced, pytree, replaced
 from mgjax._models import checks, readers, transitions
 from mgjax._models.dynamics import Dynamics, by_action
 from mgjax._models.gymnasium import read_table
+from mgjax._models.moves import MoveList
 from mgjax._models.mrp import MRP
 from mgjax._models.pairs import Pairs
 from mgjax._models.process import Process
@@ -47,7 +48,7 @@ class MDP(Process):
 
     permitted: Leaf  # `allowed` as given
     emptied: Leaf  # the rows of forbidden actions that were invalid
-    per_transition: bool = static()  # how the reward was given
+    outcomes: MoveList | None  # from Gymnasium, whose rewards no matrix can hold
 
     def __init__(
         self,
@@ -95,13 +96,13 @@ class MDP(Process):
         return assign(self, **self._read_reward(reward, possible))
 
     def _read_reward(self, table: Any, allowed: Any) -> dict[str, Any]:
-        shape, per_transition = (self.num_states, self.num_actions), False
+        shape, entries = (self.num_states, self.num_actions), None
         if isinstance(table, Precise):
             rewards = table
         elif _is_per_action(table, shape):
             rewards = Precise.of(_per_action(table, shape))
         else:
-            rewards, per_transition = read_transition_rewards(table, self.dynamics)[1], True
+            entries, rewards = read_transition_rewards(table, self.dynamics)
         emptied = numpy_if_concrete(self.emptied)
         if not is_traced((rewards, allowed, emptied)):
             reward = np.where(allowed, rewards.exact(), -np.inf)
@@ -116,8 +117,10 @@ class MDP(Process):
                     f"allowed leaves no action{checks.at(i)}. Give it one that pays 0 and stays or ends."
                 ),
             )
-            return {"rewards": Precise(reward), "per_transition": per_transition}
-        return {"rewards": precisely(_masked, rewards, allowed, emptied), "per_transition": per_transition}
+            rewards = Precise(reward)
+        else:
+            rewards = precisely(_masked, rewards, allowed, emptied)
+        return {"rewards": rewards, "entry_rewards": entries, "outcomes": None}
 
     @classmethod
     def from_pairs(
@@ -162,10 +165,11 @@ class MDP(Process):
         A transition marked `terminated` pays its reward and ends the episode. Wrappers, the time
         limit among them, are not part of the model.
         """
-        transition, reward, termination = read_table(env)
-        return cls(
+        transition, reward, termination, outcomes = read_table(env)
+        model = cls(
             transition, reward, discount, substochastic=True, termination=termination, complement=complement
         )
+        return assign(model, outcomes=outcomes)
 
     @classmethod
     def from_function(
@@ -252,7 +256,15 @@ class MDP(Process):
         # Apart, so that a traced reward leaves the probabilities concrete.
         dynamics, rewards = self.dynamics.under(policy), precisely(_mix_rewards, self.rewards, policy)
         fields = {"substochastic": self.substochastic, "ends_outright": self.ends_outright}
-        return assemble(MRP, dynamics=dynamics, rewards=rewards, entry_rewards=None, **fields)
+        chain = assemble(MRP, dynamics=dynamics, rewards=rewards, entry_rewards=None, **fields)
+        return assign(chain, _source=(self, policy))
+
+    @property
+    def can_list_moves(self) -> bool:
+        return True
+
+    def list_moves(self) -> MoveList:
+        return self.outcomes or Process.list_moves(self)
 
     def replace(
         self,
@@ -266,7 +278,7 @@ class MDP(Process):
         """A copy with new parts, which may be traced."""
         model = self
         if transition is not None or termination is not None:
-            if reward is None and self.per_transition:
+            if reward is None and self.entry_rewards is not None:
                 raise ValueError("The reward is per transition, so pass reward together with transition.")
             transition, termination = self._moves_for(transition, termination)
             table = readers.as_table(transition, "transition")

@@ -1,6 +1,6 @@
 """The Markov reward process."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from mgjax._jax.precise import Precise
 from mgjax._jax.pytree import assign, is_traced, pytree, replaced
 from mgjax._models import checks, readers, transitions
 from mgjax._models.dynamics import Dynamics
+from mgjax._models.moves import MoveList
 from mgjax._models.process import Process
 from mgjax._models.rewards import read_transition_rewards
-from mgjax._models.tables import Table
 from mgjax._sparse.convert import is_sparse
 
 
@@ -38,7 +38,9 @@ class MRP(Process):
     MRP(2 states, discount 0.99, dense)
     """
 
-    entry_rewards: Table | None
+    # The decision process and the policy that it came from, so that a simulator can pay their rewards, and
+    # not the mean. They are no leaves, so a chain that is an argument of `jit` has lost them.
+    _source: ClassVar[Any] = None
 
     def __init__(
         self,
@@ -117,7 +119,14 @@ class MRP(Process):
                 )
         if reward is not None:
             model = replaced(model, **model._read_reward(reward))
-        return model._with_discount(discount, complement)
+        return assign(model._with_discount(discount, complement), _source=model._source)
+
+    def list_moves(self) -> MoveList:
+        if self._source is None or not self._source[0].can_list_moves:
+            return Process.list_moves(self)
+        mdp, policy = self._source
+        moves = mdp.list_moves()
+        return moves._replace(chances=moves.chances * moves.action_chances(policy))
 
     def __repr__(self) -> str:
         return self._describe(f"{self.num_states:,} states")

@@ -12,7 +12,9 @@ from mgjax._jax.precise import Precise, exact, precisely, working
 from mgjax._jax.pytree import is_traced, pytree, replaced, static
 from mgjax._models import checks, readers
 from mgjax._models.dynamics import Dynamics
+from mgjax._models.moves import MoveList
 from mgjax._models.tables import Table, contents_of
+from mgjax._sparse.convert import numpy_if_concrete
 from mgjax._sparse.layouts import Dense
 
 
@@ -22,6 +24,7 @@ class Process:
 
     dynamics: Dynamics
     rewards: Precise  # expected: [S] or [S, A]
+    entry_rewards: Table | None  # if they were given per transition
     substochastic: bool = static()
     ends_outright: bool = static()  # whether `termination` was given, and so outlasts a new `transition`
 
@@ -67,6 +70,26 @@ class Process:
         matrix.eliminate_zeros()
         matrix.sum_duplicates()
         return matrix
+
+    def list_moves(self) -> MoveList:
+        """Each stored entry, and each row's ending. On the host, as far as the model is concrete."""
+
+        def joined(*parts: Any) -> Any:
+            return (jnp if is_traced(parts) else np).concatenate(parts)
+
+        matrix = self.normalised_table().working()
+        rows, targets = matrix.layout.coordinates(jnp if is_traced(matrix.layout) else np)
+        endings = np.arange(matrix.shape[0], dtype=np.int32)
+        rows = joined(rows, endings)
+        chances = joined(numpy_if_concrete(matrix.values), numpy_if_concrete(self.termination).T.ravel())
+        xp: Any = jnp if is_traced((self.rewards, rows)) else np
+        rewards = xp.asarray(self.rewards.working()).T.ravel()[rows]
+        if self.entry_rewards is not None:  # They leave no reward for the end of an episode.
+            entries = numpy_if_concrete(self.entry_rewards.values.working())
+            entries = joined(entries, np.zeros(len(endings), entries.dtype))
+            rewards = xp.where(xp.isfinite(rewards), xp.where(xp.isfinite(entries), entries, 0), rewards)
+        targets = joined(targets, np.full_like(endings, -1))
+        return MoveList(rows % self.num_states, rows // self.num_states, targets, chances, rewards)
 
     def _as_jax(self, table: Table) -> jax.Array | BCOO:
         """A table as users hold it: dense, or BCOO with row `s * A + a`."""

@@ -12,7 +12,13 @@ from mgjax.problems.chains import (
     tandem_queues,
 )
 from mgjax.problems.control import mountain_car, random_mdp, slippery_maze, two_queues
-from mgjax.problems.learning import corridor_levels, drifting_ring, four_rooms, grid_world_levels
+from mgjax.problems.learning import (
+    corridor_levels,
+    drifting_ring,
+    four_rooms,
+    grid_world_levels,
+    slippery_rooms,
+)
 
 __all__ = [
     "clusters",
@@ -29,6 +35,7 @@ __all__ = [
     "random_walk",
     "shuffled_ring",
     "slippery_maze",
+    "slippery_rooms",
     "swirl",
     "tandem_queues",
     "two_queues",

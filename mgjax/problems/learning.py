@@ -13,11 +13,7 @@ from mgjax.td import grid_interpolators
 Levels = tuple[list[MDP], tuple[BCOO, ...]]
 
 
-def four_rooms(side: int = 33, discount: float = 0.999) -> MRP:
-    """A uniform walk in four rooms, with one door in each inner wall. One corner pays 1.
-
-    The states are the free cells, in row-major order.
-    """
+def _room_walls(side: int) -> np.ndarray:
     if side < 5:
         raise ValueError(f"side must be at least 5, not {side}.")
     count_states(side, side)
@@ -25,8 +21,31 @@ def four_rooms(side: int = 33, discount: float = 0.999) -> MRP:
     walls = np.zeros((side, side), bool)
     walls[middle] = walls[:, middle] = True
     walls[middle, doors] = walls[doors, middle] = False
+    return walls.ravel()
+
+
+def four_rooms(side: int = 33, discount: float = 0.999) -> MRP:
+    """A uniform walk in four rooms, with one door in each inner wall. One corner pays 1.
+
+    The states are the free cells, in row-major order.
+    """
+    walls = _room_walls(side)
     free = np.flatnonzero(~walls)
-    return MRP(on_grid((side, side), [1] * 4, walls.ravel())[free][:, free], 1.0 * (free == 0), discount)
+    return MRP(on_grid((side, side), [1] * 4, walls)[free][:, free], 1.0 * (free == 0), discount)
+
+
+def slippery_rooms(side: int = 33, discount: float = 0.999, *, slip: float = 0.2, walls: bool = True) -> MDP:
+    """Four moves in four rooms, or with no `walls` on an open grid. Each goes astray with chance `slip`.
+
+    Every step costs 1, and the episode ends in the last corner. The states are the free cells, in row-major
+    order.
+    """
+    blocked = _room_walls(side) & walls
+    free = np.flatnonzero(~blocked)
+    goes_on = sp.diags_array(1.0 * (free < free[-1]))
+    rates = np.where(np.eye(4, dtype=bool), 1 - slip, slip / 3)
+    moves = [goes_on @ on_grid((side, side), list(row), blocked)[free][:, free] @ goes_on for row in rates]
+    return MDP(moves, np.full(len(free), -1), discount, substochastic=True)
 
 
 def drifting_ring(

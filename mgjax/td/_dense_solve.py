@@ -27,7 +27,7 @@ def _two_sum(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]
 
 def _halves(number: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The leading half of the digits, and the rest. A product of two leading halves is exact."""
-    bits = lax.bitcast_convert_type(lax.stop_gradient(number), np.dtype(f"int{8 * number.dtype.itemsize}"))
+    bits = lax.bitcast_convert_type(number, np.dtype(f"int{8 * number.dtype.itemsize}"))
     leading = lax.bitcast_convert_type(bits & -(1 << (jnp.finfo(number.dtype).nmant // 2 + 1)), number.dtype)
     return leading, number - leading
 
@@ -41,28 +41,41 @@ def _sum_columns(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.scan(add, (zeros, zeros), terms, unroll=8)[0]
 
 
-@in_turn  # Batched LAPACK calls on several CPU devices can deadlock.
-def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
-    """x with (Σ terms)·x = right. The matrix may be singular, if the equations are consistent."""
+def _shifted(matrix: jax.Array) -> jax.Array:
+    """This keeps dependent features, as in tile coding, from amplifying rounding. Refinement undoes it."""
+    return matrix + jnp.diag(2 * jnp.finfo(matrix.dtype).eps * abs(jnp.diag(matrix)))
+
+
+@jax.custom_jvp
+def _solve(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     matrix, rest = terms[0], jnp.zeros_like(terms[0])
     for term in terms[1:]:
         matrix, error = _two_sum(matrix, term)
         rest += error
     epsilon = jnp.finfo(matrix.dtype).eps
-    # The shift keeps dependent features, as in tile coding, from amplifying rounding. Refinement undoes it.
-    factors = lu_factor(matrix + jnp.diag(2 * epsilon * abs(jnp.diag(matrix))))
+    factors = lu_factor(_shifted(matrix))
     leading, trailing = _halves(matrix)
 
-    def refine(solution: jax.Array, _: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def refine(state: Any) -> Any:
+        solution, _, count = state
         first, second = _halves(solution)
         total, error = _sum_columns(leading.T * first[:, None])
         small = (leading * second + (trailing + rest) * solution).sum(axis=1)
         correction = lu_solve(factors, ((right - total) - error) - small)
         # Errors fall geometrically, so after a correction of √ε the next would be lost in rounding.
-        return solution + correction, abs(correction).max() > epsilon**0.5 * abs(solution).max()
+        return solution + correction, abs(correction).max() > epsilon**0.5 * abs(solution).max(), count + 1
 
-    def refine_if_needed(state: tuple[jax.Array, jax.Array], _: None) -> tuple[Any, None]:
-        return lax.cond(state[1], refine, lambda *same: same, *state), None
+    start = lu_solve(factors, right), jnp.ones((), bool), 0
+    return lax.while_loop(lambda state: state[1] & (state[2] < _MAX_REFINEMENTS), refine, start)[0]
 
-    start = lu_solve(factors, right), jnp.ones((), bool)
-    return lax.scan(refine_if_needed, start, length=_MAX_REFINEMENTS)[0][0]
+
+@_solve.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    solution, (changes, right) = _solve(*primals), tangents
+    right -= jnp.matmul(sum(changes), solution, precision="highest")
+    return solution, jnp.linalg.solve(_shifted(sum(primals[0])), right)
+
+
+def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
+    """x with (Σ terms)·x = right. The matrix may be singular, if the equations are consistent."""
+    return in_turn(_solve)(terms, right)  # Batched LAPACK calls on several CPU devices can deadlock.

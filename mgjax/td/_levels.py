@@ -120,6 +120,11 @@ class Levels(Features):
             start = end
         return jnp.concatenate([*parts, vector.values[start:]])
 
+    def row_sums(self) -> np.ndarray:
+        """For each level, the mean size of a row of its interpolator to the finest, empty rows apart."""
+        blocks = np.split(abs(np.asarray(self.entries)), np.cumsum(self.widths)[:-1], axis=1)
+        return np.array([block.sum() / block.any(axis=1).sum() if block.any() else 1 for block in blocks])
+
     def level_of(self, vector: Vector) -> np.ndarray:
         """The level of each slot of a vector."""
         return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self._slots(vector))
@@ -136,8 +141,10 @@ class Levels(Features):
 
     def embed(self, fine_weights: jax.Array) -> jax.Array:
         """Weights of the finest level, with zeros on the others."""
-        return jnp.pad(fine_weights, (0, self.num_features - len(fine_weights)))
+        padding = [(0, self.num_features - len(fine_weights))] + [(0, 0)] * (fine_weights.ndim - 1)
+        return jnp.pad(fine_weights, padding)
 
     def interpolate(self, weights: jax.Array) -> jax.Array:
         """Eω: the weights of the finest features that give the same values. Equation (5.3.61)."""
-        return (self.entries * rows(weights, self.indices)).sum(axis=1)
+        entries = self.entries.reshape(self.entries.shape + (1,) * (weights.ndim - 1))
+        return (entries * rows(weights, self.indices)).sum(axis=1)

@@ -67,7 +67,8 @@ _kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _scatter_kahan)
 class Vector:
     """A vector as `values` in slots. A slot's place is in `indices`, where repeats add up.
 
-    Without indices the vector is dense. A padding slot has the value 0.
+    Without indices the vector is dense. A padding slot has the value 0. To change a table of action values,
+    a slot holds a row, [slots, A].
     """
 
     indices: jax.Array | None
@@ -111,11 +112,12 @@ class Vector:
         if self.indices is None:
             return array + self.values
         if len(self.indices) == 1:  # A comparison fuses with the pass that made `array`.
-            return array + jnp.where(lax.iota(jnp.int32, self.size) == self.indices, self.values, 0)
+            places = lax.broadcasted_iota(jnp.int32, array.shape, 0)
+            return array + jnp.where(places == self.indices[0], self.values, 0)
         return _add_at(array, (self.indices,), self.values)
 
     def to_dense(self) -> jax.Array:
-        return self.add_to(jnp.zeros(self.size, self.values.dtype))
+        return self.add_to(jnp.zeros((self.size, *self.values.shape[1:]), self.values.dtype))
 
 
 def dense(values: jax.Array) -> Vector:
@@ -154,15 +156,18 @@ class Sum:
             return sum_slots(vector[:, None] * self.parts[0])
         return jnp.matmul(vector, self.parts[0], precision="highest")
 
-    def add(self, vector: Vector, active: Vector | None = None) -> "Sum":
-        """Add a vector, in time proportional to its slots.
+    def add(self, vector: Vector, active: Vector | None = None, amount: Any = None) -> "Sum":
+        """Add a vector, in time proportional to its slots, and `amount` times `active` if that is given.
 
         A dense vector that is large only where `active` has lately been, as a trace is, takes one pass
         in place: it joins the remainders, and only those of the active slots are carried over.
         """
         if vector.indices is None and active is not None and active.indices is not None:
-            parts = lax.dynamic_update_slice(self.parts, self.parts[1:] + vector.values, (1, 0))
-            return Sum(parts)._add((active.indices,), jnp.zeros_like(active.values))
+            parts = lax.dynamic_update_index_in_dim(self.parts, self.parts[1] + vector.values, 1, 0)
+            extra = jnp.zeros_like(active.values) if amount is None else active.values * amount
+            return Sum(parts)._add((active.indices,), extra)
+        if active is not None and amount is not None:
+            vector = vector + active * amount
         return self._add((vector.indices,), vector.values)
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":

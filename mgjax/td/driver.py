@@ -1,7 +1,7 @@
 """Running a learner on a simulator."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -51,15 +51,76 @@ def run(
     Returns:
         The run's state, and the history: weights [seeds, records, features].
     """
-    if not isinstance(learner, Learner) or not isinstance(simulator, Simulator):
-        raise TypeError(
-            f"run takes a key, a learner and a simulator, not a {type(learner).__name__} and a "
-            f"{type(simulator).__name__}. For a chain, pass td.simulator(mrp)."
-        )
     num_steps = read_count(num_steps, "num_steps")
     plan = Plan(num_steps, num_steps if record_every is None else read_count(record_every, "record_every"))
     if plan.record_every > num_steps:
         raise ValueError(f"record_every is {record_every}, so {num_steps} steps would leave no record.")
+    return _drive(key, learner, simulator, plan, num_seeds, devices, state, record, progress, throw)
+
+
+class Episodes(NamedTuple):
+    """One entry for each episode, after the seed axis if there is one.
+
+    Attributes:
+        weights: at its end, or what `record` made of them.
+        returns: the plain sum of its rewards, with no discount.
+        lengths: its steps.
+    """
+
+    weights: Any
+    returns: jax.Array
+    lengths: jax.Array
+
+
+def run_episodes(
+    key: jax.Array,
+    learner: Learner,
+    simulator: Simulator,
+    num_episodes: int,
+    num_seeds: int | None = None,
+    devices: Sequence[Any] | None = None,
+    *,
+    state: Any = None,
+    record: Callable[[jax.Array], Any] | None = None,
+    max_steps: int = 1_000_000,
+    progress: bool = False,
+    throw: bool = True,
+) -> Episodes:
+    """`run`, on the same transitions, with a record at the end of each episode.
+
+    An episode's length is not known in advance, so this has forward derivatives only.
+
+    Args:
+        max_steps: an episode that lasts this long is an error. To truncate episodes, give the simulator
+            `max_episode_steps`.
+        throw: if false, a seed that diverges or reaches `max_steps` stops, and its further returns are NaN.
+    """
+    plan = Plan(read_count(num_episodes, "num_episodes"), 1, read_count(max_steps, "max_steps"))
+    if isinstance(simulator, Simulator) and not simulator.may_end:
+        raise ValueError("This simulator's episodes never end. Give it max_episode_steps=, or call td.run.")
+    return Episodes(
+        *_drive(key, learner, simulator, plan, num_seeds, devices, state, record, progress, throw)[1]
+    )
+
+
+def _drive(
+    key: jax.Array,
+    learner: Learner,
+    simulator: Simulator,
+    plan: Plan,
+    num_seeds: int | None,
+    devices: Sequence[Any] | None,
+    state: Any,
+    record: Any,
+    progress: bool,
+    throw: bool,
+) -> tuple[RunState, Any]:
+    if not isinstance(learner, Learner) or not isinstance(simulator, Simulator):
+        raise TypeError(
+            f"A run takes a key, a learner and a simulator, not a {type(learner).__name__} and a "
+            f"{type(simulator).__name__}. For a model, pass td.simulator(model)."
+        )
+    num_steps, simulator = plan.num_steps, simulator.looking_ahead() if learner._looks_ahead else simulator
     num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
     check_devices(devices)
     if isinstance(state, RunState):
@@ -84,7 +145,10 @@ def run(
         state, history = advance(state, plan)
     if throw:
         failed = state.diverged.any() if is_traced(state) else np.asarray(state.diverged).any()
-        learned, history = error_if((state.learner, history), failed, _describe_divergence, state.diverged)
+        stuck = False if plan.longest_episode is None else history[2].max() >= plan.longest_episode
+        learned, history = error_if(
+            (state.learner, history), failed, _describe_failure, state.diverged, stuck
+        )
         state = replaced(state, learner=learned)
     return (state, history) if num_seeds else _first_seed((state, history))
 
@@ -94,11 +158,17 @@ def _first_seed(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
-def _describe_divergence(diverged: np.ndarray) -> str:
+def _describe_failure(diverged: np.ndarray, stuck: np.ndarray) -> str:
+    if stuck:
+        return (
+            "An episode reached max_steps without ending. Give the simulator max_episode_steps=, explore "
+            "more, lower the step size, or raise max_steps."
+        )
     return (
         f"The run diverged: {diverged.sum()} of {diverged.size} seeds, seed {diverged.argmax()} first, have "
-        "huge or NaN weights. Lower the step size, and check that rewards and observations are finite "
-        "and that the features cover every observation. With throw=False, state.diverged marks those seeds."
+        "huge or NaN weights. Lower the step size, or off-policy use td.TDC. Check that rewards and "
+        "observations are finite, that the features cover every observation, and that policies give "
+        "probabilities which cover the target's. With throw=False, state.diverged marks those seeds."
     )
 
 
@@ -121,9 +191,11 @@ def _blank(learner: Learner, record: Any) -> tuple[Any, Any]:
 def _check_job(
     learner: Learner, simulator: Any, state: Any, record: Any, num_records: int, num_seeds: int
 ) -> None:
-    num_states, covered = getattr(simulator, "num_states", None), learner.features.num_states
-    if None not in (num_states, covered) and num_states != covered:
-        raise ValueError(f"The simulator has {num_states} states, but the features are for {covered}.")
+    for name, count in simulator.sizes.items():
+        if (own := learner._sizes.get(name)) not in (None, count):
+            who = "the features are" if name == "states" else "the learner is"
+            remedy = " Run MultigridQ on its own simulator." if name == "models" else ""
+            raise ValueError(f"The simulator has {count} {name}, but {who} for {own}.{remedy}")
     blank, one_record = _blank.eval_shape(learner, record)
     if state is not None:
         given, seed_axes = (state.learner, 1) if isinstance(state, RunState) else (state, 0)

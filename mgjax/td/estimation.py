@@ -1,41 +1,74 @@
-"""The chain that a set of transitions describes."""
+"""The chain or decision process that a set of transitions describes."""
+
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
+from mgjax._limits import check_index_range, check_memory
+from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
 from mgjax.td._arguments import read_count
-from mgjax.td.transition import Transition, check_states, flatten
+from mgjax.td.transition import Transition, check_actions, check_states, flatten
+
+
+def _estimate(
+    transitions: Transition, actions: Any, weights: np.ndarray, num_states: int, num_actions: int
+) -> tuple[dict[str, Any], np.ndarray]:
+    """A model's arguments, with row `s * A + a`, and which rows have samples."""
+    check_states(transitions, num_states)
+    here, size = np.ravel(transitions.observation).astype(np.int32), num_states * num_actions
+    rows, continues = here * num_actions + actions, np.asarray(transitions.discount) > 0
+    visits = np.bincount(rows, weights, size)
+    shares = weights / np.where(visits > 0, visits, 1)[rows]
+
+    # A state takes the largest discount of its steps. Where a step's is smaller, the rest is an ending.
+    own = np.asarray(transitions.complement, float)
+    own = np.where(own < 0.5, own, 1 - np.asarray(transitions.discount, float))
+    complement = np.ones(num_states)
+    np.minimum.at(complement, here[continues], own[continues])
+    ending = np.where(continues, (own - complement[here]) / np.where(continues, 1 - complement[here], 1), 1)
+    after = np.ravel(transitions.next_observation)[continues].astype(np.int32)
+    return {
+        "transition": sp.csr_array(
+            ((shares * (1 - ending))[continues], (rows[continues], after)), (size, num_states)
+        ),
+        "reward": np.bincount(rows, shares * transitions.reward, size),
+        "termination": np.where(visits > 0, np.bincount(rows, shares * ending, size), 1),
+        "complement": own[continues][0] if np.unique(own[continues]).size == 1 else complement,
+    }, visits > 0
 
 
 def estimate_mrp(transitions: Transition, num_states: int) -> MRP:
     """The maximum-likelihood chain of transitions of any shape. Its value is tabular LSTD(0)'s.
 
-    Memory is in proportion to the states and transitions. A state that was never left is worth 0.
+    Off-policy, each step counts by its ratio, so this is the target's chain. Memory is in proportion to
+    the states and transitions. A state that was never left is worth 0.
     """
     num_states, transitions = read_count(num_states, "num_states"), flatten(transitions)
-    check_states(transitions, num_states)
-    continues = np.asarray(transitions.discount) > 0
-    here = np.ravel(transitions.observation).astype(np.int32)
-    after = np.ravel(transitions.next_observation)[continues].astype(np.int32)
-
-    def mean(states: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.bincount(states, values, num_states) / np.maximum(
-            np.bincount(states, minlength=num_states), 1
-        )
-
-    # Each state's discount is the mean over its steps that continue, and a step counts in proportion.
-    complement = np.asarray(transitions.complement, float)[continues]
-    discounts = np.where(complement < 0.5, 1 - complement, np.asarray(transitions.discount)[continues])
-    origins = here[continues]
-    discount = mean(origins, discounts)
-    visits, steps_on = (np.bincount(states, minlength=num_states) for states in (here, origins))
-    chances = discounts / (discount * visits)[origins]
-    transition = sp.csr_array((chances, (origins, after)), shape=(num_states, num_states))
-    if discounts.size and np.ptp(discounts) == 0:
-        discount = discounts[0]
-    reward, termination = (
-        mean(here, np.asarray(transitions.reward, float)),
-        1 - steps_on / np.maximum(visits, 1),
+    weights = (
+        np.ones(len(transitions.reward)) if transitions.ratio is None else transitions.ratio.astype(float)
     )
-    return MRP(transition, reward, discount, termination=termination)
+    return MRP(**_estimate(transitions, 0, weights, num_states, 1)[0])
+
+
+def estimate_mdp(transitions: Transition, num_states: int, num_actions: int) -> MDP:
+    """The maximum-likelihood decision process of transitions of any shape, from any behaviour.
+
+    Its optimum is the model-based yardstick for a learner of action values. An action that was never tried
+    is forbidden, so that a policy cannot prefer it for nothing. A state that was never left is worth 0.
+
+    >>> steps = Transition([0, 0], [1, 3], 0.5, [0, 0], action=[1, 1])
+    >>> print(estimate_mdp(steps, num_states=1, num_actions=2).reward)
+    [[-inf   2.]]
+    """
+    shape = read_count(num_states, "num_states"), read_count(num_actions, "num_actions")
+    check_index_range(shape[0] * shape[1], "A row for every state and action")
+    check_memory(64.0 * shape[0] * shape[1], "The estimated model", "Use fewer states or actions")
+    transitions = flatten(transitions)
+    check_actions(transitions, shape[1])
+    actions = np.ravel(transitions.action).astype(np.int32)
+    parts, tried = _estimate(transitions, actions, np.ones(len(actions)), *shape)
+    tried = tried.reshape(shape)
+    parts |= {name: parts[name].reshape(shape) for name in ("reward", "termination")}
+    return MDP(**parts, allowed=tried | ~tried.any(axis=1, keepdims=True))

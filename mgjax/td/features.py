@@ -46,14 +46,33 @@ class Features:
         return self(transition.observation), after
 
     def values(self, weights: Any, observations: Any = None) -> jax.Array:
-        """φ(s)ᵀθ, [..., n], for weights [..., features] and n observations: by default, all states."""
+        """φ(s)ᵀθ, [..., n], for weights [..., features] and n observations: by default, all states.
+
+        States' indices, and points of a tile coding, may have any leading axes in place of n, or none.
+        """
         weights = put(weights)
         if weights.shape[-1:] != (self.num_features,):
             raise ValueError(f"weights must have shape [..., {self.num_features}], not {weights.shape}.")
-        vectors = jax.vmap(self)(self._all_states() if observations is None else _as_arrays(observations))
+        observations = self._all_states() if observations is None else _as_arrays(observations)
+        shape = self._leading_shape(observations)
+        vectors = jax.vmap(self)(
+            jax.tree.map(
+                lambda leaf: jnp.reshape(leaf, (math.prod(shape), *jnp.shape(leaf)[len(shape) :])),
+                observations,
+            )
+        )
         if vectors.indices is None:
-            return jnp.matmul(weights, vectors.values.T, precision="highest")
-        return (weights[..., vectors.indices] * vectors.values).sum(axis=-1)
+            values = jnp.matmul(weights, vectors.values.T, precision="highest")
+        else:
+            values = (weights[..., vectors.indices] * vectors.values).sum(axis=-1)
+        return values.reshape(weights.shape[:-1] + shape)
+
+    def _leading_shape(self, observations: Any) -> tuple[int, ...]:
+        """The axes along which observations are listed."""
+        shape = jnp.shape(jax.tree.leaves(observations)[0])
+        if self.num_states is None:
+            return shape[:1]
+        return shape[:1] if shape[1:] == (1,) else shape
 
     def to_scipy(self, observations: Any = None) -> sp.csr_array:
         """The matrix Φ on the host, with one row for each observation: by default, for each state."""
@@ -93,12 +112,12 @@ def _as_arrays(observations: Any) -> Any:
     return jnp.asarray(observations) if isinstance(observations, list) else observations
 
 
-def _state_index(observation: Any, num_states: Any) -> tuple[jax.Array, jax.Array]:
-    """The index, and a factor that is 1 if the observation is a state and NaN if not."""
+def read_index(observation: Any, num_states: Any) -> tuple[jax.Array, jax.Array]:
+    """The index of a state or an action, and a factor that is 1 if it is in range and NaN if not."""
     observation = jnp.asarray(observation)
     if observation.size != 1:
         raise ValueError(
-            f"These features take a state's index, not an observation of shape {observation.shape}."
+            f"This takes a state's index or an action's, not an array of shape {observation.shape}."
         )
     index = jnp.clip(observation.reshape(()).astype(jnp.int32), 0, num_states - 1)
     return index, jnp.where(index == observation.reshape(()), 1, np.nan).astype(float_dtype())
@@ -107,7 +126,7 @@ def _state_index(observation: Any, num_states: Any) -> tuple[jax.Array, jax.Arra
 @pytree
 class Tabular(Features):
     def __call__(self, observation: Any) -> Vector:
-        index, one = _state_index(observation, self.num_states)
+        index, one = read_index(observation, self.num_states)
         return Vector(index[None], one[None], self.num_features)
 
 
@@ -129,7 +148,7 @@ class Table(Features):
         return self.entries.shape[1]
 
     def __call__(self, observation: Any) -> Vector:
-        index, one = _state_index(observation, self.num_states)
+        index, one = read_index(observation, self.num_states)
         indices = None if self.indices is None else row(self.indices, index)
         return Vector(indices, one * row(self.entries, index), self.num_features)
 
@@ -201,6 +220,12 @@ class TileCoding(Features):
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(count + 1 for count in self.tiles)
+
+    def _leading_shape(self, observations: Any) -> tuple[int, ...]:
+        shape = jnp.shape(observations)
+        if len(self.tiles) == 1:
+            return shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
+        return shape[:-1] if shape[-1:] == (len(self.tiles),) else shape[:1]
 
     def __call__(self, observation: Any) -> Vector:
         point = jnp.ravel(jnp.asarray(observation))

@@ -13,7 +13,7 @@ from mgjax.td._arguments import read_count
 from mgjax.td._loops.advance import begin, num_bytes, simulate
 from mgjax.td.driver import run
 from mgjax.td.learners.base import Learner, RunState
-from mgjax.td.simulators.base import Simulator
+from mgjax.td.simulators.base import Agent, Simulator
 from mgjax.td.transition import Transition
 
 
@@ -28,6 +28,7 @@ def _sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int
 
 def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None = None) -> Transition:
     """The transitions that `run` learns from with this key, along axes [seeds, steps]."""
+    simulator = simulator.looking_ahead()
     num_steps = read_count(num_steps, "num_steps")
     num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
     size = num_bytes(_sample.eval_shape(key, simulator, num_steps, num_seeds))
@@ -49,7 +50,7 @@ class _Recording(Simulator):
             lambda column: jax.lax.dynamic_slice_in_dim(column, steps[0], len(steps)), self.transitions
         )
 
-    def step(self, state: None, drawn: Transition, learner_state: Any) -> tuple[None, Transition]:
+    def step(self, state: None, drawn: Transition, agent: Agent | None) -> tuple[None, Transition]:
         return None, drawn
 
 

@@ -29,6 +29,10 @@ class Transition:
         next_observation: what followed, before any reset. Ignored where the discount is 0.
         done: whether the episode ends here, which clears traces. With a positive discount that is a
             truncation, and the step still bootstraps.
+        action: what was done, which learners of action values need.
+        ratio: the importance ratio π(a|s) / μ(a|s) of the target to the behaviour. None means on-policy.
+        next_action: what the same policy chose at the next observation, which Sarsa needs.
+        allowed, next_allowed: [..., A] booleans, if some actions are forbidden at either observation.
 
     Attributes:
         complement: 1 - discount. In float32 it tells apart discounts near 1 that round alike.
@@ -40,22 +44,45 @@ class Transition:
     next_observation: Any
     done: jax.Array
     complement: jax.Array
+    action: Any = None
+    ratio: Any = None
+    next_action: Any = None
+    allowed: Any = None
+    next_allowed: Any = None
 
     def __init__(
-        self, observation: Any, reward: Any, discount: Any, next_observation: Any, done: Any = False
+        self,
+        observation: Any,
+        reward: Any,
+        discount: Any,
+        next_observation: Any,
+        done: Any = False,
+        *,
+        action: Any = None,
+        ratio: Any = None,
+        next_action: Any = None,
+        allowed: Any = None,
+        next_allowed: Any = None,
     ) -> None:
         reward = read_floats(reward, "reward")
         discount, complement = read_discount(discount)
         per_step = {"discount": discount, "complement": complement, "done": put(done, bool)}
+        if ratio is not None:
+            per_step["ratio"] = read_floats(ratio, "ratio", 0)
         for name, array in per_step.items():
             if array.shape not in ((), reward.shape):
                 raise ValueError(f"{name} must be a scalar or have shape {reward.shape}, not {array.shape}.")
             assign(self, **{name: jnp.broadcast_to(array, reward.shape)})
+        trees = {"observation": observation, "action": action, "allowed": allowed}
+        trees |= {
+            "next_observation": next_observation,
+            "next_action": next_action,
+            "next_allowed": next_allowed,
+        }
         assign(
             self,
             reward=reward,
-            observation=_read_observation(observation, "observation", reward.shape),
-            next_observation=_read_observation(next_observation, "next_observation", reward.shape),
+            **{name: _read_tree(tree, name, reward.shape) for name, tree in trees.items()},
         )
 
     def temporal_difference(self, value: jax.Array, next_value: jax.Array) -> jax.Array:
@@ -63,7 +90,7 @@ class Transition:
         return self.reward + self.discount * (next_value - value) - self.complement * value
 
 
-def _read_observation(observation: Any, name: str, shape: tuple[int, ...]) -> Any:
+def _read_tree(tree: Any, name: str, shape: tuple[int, ...]) -> Any:
     def read(leaf: Any) -> jax.Array:
         given = leaf if is_traced(leaf) else np.array(leaf)
         leaf = jnp.asarray(given)
@@ -75,7 +102,7 @@ def _read_observation(observation: Any, name: str, shape: tuple[int, ...]) -> An
             _check_rounding(given.reshape(-1, *given.shape[len(shape) :]), leaf.dtype, name)
         return leaf
 
-    return jax.tree.map(read, observation, is_leaf=lambda node: isinstance(node, list))
+    return jax.tree.map(read, tree, is_leaf=lambda node: isinstance(node, list))
 
 
 def _check_rounding(steps: np.ndarray, dtype: Any, name: str) -> None:
@@ -91,19 +118,38 @@ def _check_rounding(steps: np.ndarray, dtype: Any, name: str) -> None:
 
 def check_states(transitions: Transition, num_states: int | None) -> None:
     """Raise unless every observation that matters is one of `num_states` indices, as far as can be seen."""
-    if num_states is None or is_traced(transitions):
+    if num_states is not None:
+        _check_indices(transitions, "observation", "a state", num_states)
+
+
+def check_actions(transitions: Transition, num_actions: int) -> None:
+    """Likewise for the actions."""
+    require_actions(transitions)
+    _check_indices(transitions, "action", "a whole number", num_actions)
+
+
+def require_actions(transitions: Transition) -> None:
+    if transitions.action is None:
+        raise ValueError(
+            "These transitions have no action. Simulate an MDP, as in td.simulator(mdp), give the step "
+            "function an action, or record them with td.Transition(..., action=)."
+        )
+
+
+def _check_indices(transitions: Transition, field: str, kind: str, count: int) -> None:
+    if is_traced(transitions):
         return
-    for name, ignored in ("observation", False), ("next_observation", np.asarray(transitions.discount) == 0):
-        states = np.asarray(getattr(transitions, name))
-        if states.size != transitions.reward.size:
-            raise ValueError(
-                f"{name} must hold one state's index for each step, but has shape {states.shape}."
-            )
-        states = states.reshape(transitions.reward.shape)
+    for name, ignored in (field, False), (f"next_{field}", np.asarray(transitions.discount) == 0):
+        if getattr(transitions, name) is None:
+            continue
+        indices = np.asarray(getattr(transitions, name))
+        if indices.size != transitions.reward.size:
+            raise ValueError(f"{name} must hold one index for each step, but has shape {indices.shape}.")
+        indices = indices.reshape(transitions.reward.shape)
         checks.require(
-            ignored | ((states >= 0) & (states < num_states) & (states == np.round(states))),
-            lambda i, name=name, states=states: (  # type: ignore[misc]
-                f"{name} must be a state from 0 to {num_states - 1}, but is {states[i]}{checks.at(i)}."
+            ignored | ((indices >= 0) & (indices < count) & (indices == np.round(indices))),
+            lambda i, name=name, indices=indices: (  # type: ignore[misc]
+                f"{name} must be {kind} from 0 to {count - 1}, but is {indices[i]}{checks.at(i)}."
             ),
         )
 

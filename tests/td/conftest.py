@@ -3,11 +3,13 @@
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from mgjax import td
 from mgjax._jax import native
+from mgjax._jax.pytree import replaced
 from mgjax.td._loops import advance
 
 
@@ -65,23 +67,27 @@ def plain_least_squares(transitions, phi, *options):
 
 
 def plain_simultaneous(transitions, phi, interpolators, step_sizes, decay):
-    """Algorithm 5.2, or the adaptive rule if `step_sizes` is None."""
+    """Algorithm 5.2."""
     blocks = products(interpolators, phi.shape[1])
     stack, sizes = np.hstack(blocks), [block.shape[1] for block in blocks]
-    omega, trace, diagonal = np.zeros((3, stack.shape[1]))
-    history = []
+    return plain_td(transitions, phi @ stack, lambda t: np.repeat(step_sizes(t), sizes), decay) @ stack.T
+
+
+def plain_adaptive(transitions, phi, interpolators, decay, window=np.inf):
+    blocks = products(interpolators, phi.shape[1])
+    stack, sizes = np.hstack(blocks), [block.shape[1] for block in blocks]
+    omega, trace, dutch, diagonal = np.zeros((4, stack.shape[1]))
+    history, before, fade = [], omega, 0
     for t, (x, r, g, y, done) in enumerate(steps_of(transitions, phi @ stack)):
-        trace = trace + x
-        if step_sizes is None:
-            faded = (1 - decay * g) * trace
-            leak = np.repeat([1, *[2] * (len(sizes) - 2), 1.5], sizes) * (1 - g)
-            diagonal = diagonal + leak * abs(trace * x) + g / 2 * (1 + decay) * (faded - y) ** 2
-            alpha = 1 / (0.1 + diagonal)
-            alpha = alpha / max(1, alpha @ (faded * trace))
-        else:
-            alpha = np.repeat(step_sizes(t), sizes)
-        omega = omega + alpha * trace * (r + g * y @ omega - x @ omega)
-        trace = trace * decay * g * (not done)
+        trace = fade * trace + x
+        leak = np.repeat([1, *[2] * (len(sizes) - 2), 1.5], sizes) * (1 - g)
+        diagonal = diagonal + leak * abs(trace * x) + g / 2 * (1 + decay) * ((1 - decay * g) * trace - y) ** 2
+        alpha = 1 / (0.1 + diagonal * min(1, window / (t + 1)))
+        alpha = alpha / max(1, alpha @ x**2 / (1 - decay / 2))
+        kept = fade * dutch / max(1, 2 * abs(fade * dutch @ x))
+        dutch = kept + alpha * x * (1 - kept @ x)
+        change = (r + g * y @ omega - x @ omega) * dutch + (omega - before) @ x * (dutch - alpha * x)
+        before, omega, fade = omega, omega + change, decay * g * (not done)
         history.append(stack @ omega)
     return np.array(history)
 
@@ -128,7 +134,10 @@ def plain():
         td=plain_td,
         least_squares=plain_least_squares,
         simultaneous=plain_simultaneous,
+        adaptive=plain_adaptive,
         v_cycles=plain_v_cycles,
+        steps=steps_of,
+        products=products,
     )
 
 
@@ -140,6 +149,10 @@ def case(x64):
     discounts = rng.uniform(0.5, 1, count) * (rng.random(count) > 0.05)
     transitions = td.Transition(
         states[:-1], rng.normal(size=count), discounts, states[1:], rng.random(count) < 0.05
+    )
+    actions = np.random.default_rng(1).integers(3, size=241)
+    transitions = replaced(
+        transitions, action=jnp.asarray(actions[:-1]), next_action=jnp.asarray(actions[1:])
     )
     phi = np.zeros((12, 8))
     for state, features in enumerate(phi):

@@ -47,7 +47,7 @@ def test_functions_and_repeated_indices(case, plain):
     assert_allclose(
         phi[[1, 7]], [[0, 1.5, 0, 0, 0, 0, 0, 1 / 12], [0, 0, 0, 0.5, 0, 0, 0, 1 + 7 / 12]], rtol=1e-6
     )
-    expected = plain.simultaneous(case.transitions, phi, case.interpolators, None, 0)[-1:]
+    expected = plain.adaptive(case.transitions, phi, case.interpolators, 0)[-1:]
     for function in sparse, lambda state: jnp.asarray(phi)[state]:
         learner = td.SimultaneousMultigridTD(td.function_features(function, 8), case.interpolators)
         assert_allclose(td.replay(learner, case.transitions)[1], expected, rtol=1e-6)
@@ -81,9 +81,7 @@ def test_multigrid_on_tiles_matches_a_plain_loop(case, plain):
     )
     learner = td.SimultaneousMultigridTD(features, interpolators)
     assert learner.levels.num_sparse == 2
-    expected = plain.simultaneous(
-        old, features.to_scipy(points).toarray(), list(map(to_numpy, interpolators)), None, 0
-    )
+    expected = plain.adaptive(old, features.to_scipy(points).toarray(), list(map(to_numpy, interpolators)), 0)
     assert_allclose(td.replay(learner, transitions)[1], expected[-1:], atol=1e-10)
 
 

@@ -35,14 +35,14 @@ def test_least_squares_matches_a_plain_loop(case, plain, learner, step_size, dec
     close(learn(learner(case.phi, trace_decay=decay, regularization=0.5), case), expected[39::40])
 
 
-@pytest.mark.parametrize(("decay", "is_dense"), [(0, False), (0.8, False), (0, True)])
-def test_the_adaptive_rule_matches_a_plain_loop(case, plain, decay, is_dense):
+@pytest.mark.parametrize(
+    ("decay", "is_dense", "window"), [(0, False, None), (0.8, False, None), (0, True, 50), (1, True, None)]
+)
+def test_the_adaptive_rule_matches_a_plain_loop(case, plain, decay, is_dense, window):
     phi = case.phi - 0.1 * is_dense
-    learner = td.SimultaneousMultigridTD(phi, case.interpolators, trace_decay=decay)
-    close(
-        learn(learner, case),
-        plain.simultaneous(case.transitions, phi, case.interpolators, None, decay)[39::40],
-    )
+    learner = td.SimultaneousMultigridTD(phi, case.interpolators, trace_decay=decay, window=window)
+    expected = plain.adaptive(case.transitions, phi, case.interpolators, decay, window or np.inf)
+    close(learn(learner, case), expected[39::40])
 
 
 @pytest.mark.parametrize("decay", [0, 0.8])
@@ -151,13 +151,19 @@ LEARNERS = {
     "Simultaneous": lambda features, levels, x: td.SimultaneousMultigridTD(features, levels, x),
     "Adaptive": lambda features, levels, x: td.SimultaneousMultigridTD(features, levels, trace_decay=x),
     "Preconditioned": lambda features, levels, x: td.PreconditionedTD(features, levels, x),
+    "TrueOnlineTD": lambda features, levels, x: td.TrueOnlineTD(features, x, 0.5, interpolators=levels),
+    "TDC": lambda features, _, x: td.TDC(features, x, 0.5),
+    "EmphaticTD": lambda features, _, x: td.EmphaticTD(features, x),
+    "QLearning": lambda features, _, x: td.QLearning(features, 3, x, trace_decay=0.5),
+    "UntunedQLearning": lambda features, levels, x: td.QLearning(features, 3, None, levels, x),
+    "Sarsa": lambda features, levels, x: td.Sarsa(features, 3, x, levels),
 }
 
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_contract(case, name):
     """`init`, `update` and `weights` are pure, and work under jit, vmap and grad."""
-    start = np.arange(8.0)
+    start = np.sqrt(np.arange(8.0 * getattr(LEARNERS[name](case.phi, [], 0.05), "num_actions", 1)))
 
     def loss(x):
         learner = LEARNERS[name](case.phi, case.interpolators, x)

@@ -46,7 +46,7 @@ def test_matches_a_plain_loop(x64, rescale):
         trace[here, actions[t]] += 1
         table += 0.3 * trace * (rewards[t] + discounts[t] * table[after].max() - table[here, actions[t]])
         trace *= 0.6 * discounts[t]
-    transitions = td.Transition((states[:, 0], actions), rewards, discounts, states[:, 1])
+    transitions = td.Transition(states[:, 0], rewards, discounts, states[:, 1], action=actions)
     state, _ = jax.lax.scan(lambda *step: (learner.update(*step), None), state, transitions)
     assert_allclose(learner.weights(state), table.ravel(), rtol=1e-10)
 
@@ -64,18 +64,16 @@ def test_the_grid_world_converges_and_beats_one_level(key):
 
 def test_boltzmann_exploration_and_forbidden_actions(key):
     """In a bandit with step 1/n on a known table, each action is taken in proportion to exp(Q / T)."""
-    mdp = mg.MDP(np.zeros((1, 3, 1)), [[0, 1, -np.inf]], 0.9, substochastic=True)
+    mdp = mg.MDP(np.zeros((1, 3, 1)), [[-1, 1, -np.inf]], 0.9, substochastic=True)
 
     def visits(temperature):
         learner = td.MultigridQ(mdp, [], 0.5, temperature=temperature)
-        simulator, state = learner.simulator, learner.init([0, 1, -np.inf])
-        drawn = simulator.draw(key, jnp.arange(20_000))
-        actions = jax.vmap(lambda drawn: simulator.step(simulator.init(key), drawn, state)[1].observation[1])(
-            drawn
-        )
-        return jnp.bincount(actions, length=3) / 20_000
+        paid = td.run_episodes(
+            key, learner, td.simulator(mdp), 20_000, state=learner.init([-1, 1, -np.inf])
+        ).returns
+        return jnp.array([(paid == -1).mean(), (paid == 1).mean(), (abs(paid) != 1).mean()])
 
-    chance = 1 / (1 + np.exp([1, 2]))
+    chance = 1 / (1 + np.exp([2, 4]))
     assert_allclose(
         jax.jit(jax.vmap(visits))(jnp.array([1, 0.5])), np.c_[chance, 1 - chance, 0 * chance], atol=0.01
     )
@@ -97,6 +95,8 @@ def test_models_must_fit_the_interpolators():
         td.MultigridQ(models[:2], interpolators, 0.5)
     with pytest.raises(ValueError, match="2 coarse levels"):
         td.MultigridQ(models, interpolators, 0.5, phase_steps=[1, 2, 3])
+    with pytest.raises(ValueError, match="on its own simulator"):
+        td.run(jax.random.key(0), td.MultigridQ(models, interpolators, 0.5), td.simulator(models[0]), 10)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,9 @@ def test_states_that_are_never_left_do_not_hold_or_shift_it(key, successors, rew
     assert_allclose(tables[-1], expected, atol=1e-4)
 
 
-def test_it_replays_pairs_of_state_and_action():
+def test_it_replays_recorded_actions():
     learner = td.MultigridQ(problems.corridor_levels(2, 1)[0], [], 1.0)
-    recorded = td.Transition(([1, 0], [1, 1]), [1, 0], [0, 0.9], [1, 1])
+    recorded = td.Transition([1, 0], [1, 0], [0, 0.9], [1, 1], action=[1, 1])
     assert_allclose(td.replay(learner, recorded)[1], [[0, 0.9, 0, 1]])
-    with pytest.raises(ValueError, match="Each action must be from 0 to 1"):
-        td.replay(learner, td.Transition(([1], [2]), [1], 0.9, [1]))
+    with pytest.raises(ValueError, match="action must be a whole number from 0 to 1"):
+        td.replay(learner, td.Transition([1], [1], 0.9, [1], action=[2]))

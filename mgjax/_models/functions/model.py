@@ -2,6 +2,7 @@
 
 import numbers
 import weakref
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from mgjax._jax.precise import Precise
-from mgjax._jax.programs import detached, float_dtype
+from mgjax._jax.programs import compiled, detached, float_dtype
 from mgjax._jax.pytree import assemble, assign, is_traced, register, replaced
 from mgjax._limits import check_memory
 from mgjax._models import checks, transitions
@@ -20,8 +21,10 @@ from mgjax._models.functions.rules import Rules
 from mgjax._models.functions.spaces import Space
 from mgjax._models.functions.traced import traced_table
 from mgjax._models.mdp import MDP
+from mgjax._models.moves import MoveList
 from mgjax._models.mrp import MRP
 from mgjax._models.process import describe_discount
+from mgjax._sparse.convert import numpy_if_concrete
 
 # A model with at most this many entries, before repeated ones are merged, is simply stored.
 SMALL_MODEL = 2**22
@@ -42,6 +45,10 @@ _tables: "weakref.WeakKeyDictionary[Rules, MDP]" = weakref.WeakKeyDictionary()
 
 def _from_stored(name: str) -> Any:
     return property(lambda model: getattr(model.stored, name))
+
+
+def _all_branches(rules: Rules, states: jax.Array, actions: jax.Array) -> Any:
+    return jax.tree.map(jax.numpy.ravel, jax.vmap(rules.whole_branches)(states, actions))
 
 
 class FunctionMDP(MDP):
@@ -131,11 +138,21 @@ class FunctionMDP(MDP):
         """The discount and its complement."""
         return self._discount, self._complement
 
+    @property
+    def can_list_moves(self) -> bool:
+        return self.num_states * self.num_actions * self.rules.full_width <= SMALL_MODEL
+
+    def list_moves(self) -> MoveList:
+        pairs = np.indices((self.num_states, self.num_actions), np.int32).reshape(2, -1)
+        with nullcontext() if is_traced(self.rules) else jax.core.eval_context():
+            branches = compiled(_all_branches, self.rules, *pairs)
+        return MoveList(*pairs.repeat(self.rules.full_width, axis=1), *map(numpy_if_concrete, branches))
+
     @cached_property
     def is_large(self) -> bool:
         """Whether to run the function again and again, in place of storing its matrix."""
         rules, rows = self.rules, self.num_states * self.num_actions
-        if rows * rules.full_width <= SMALL_MODEL:
+        if self.can_list_moves:
             return False
         if is_traced(rules) or rows > SMALL_MODEL:
             return True
@@ -181,7 +198,8 @@ class FunctionMDP(MDP):
     def under(self, policy: Any) -> MRP:
         """The chain of actions [S], or of probabilities [S, A]. A large model makes only that chain."""
         if not self.is_large or (np.ndim(policy) == 2 and is_traced((self.rules, policy))):
-            return self.stored.under(policy)
+            chain = self.stored.under(policy)
+            return assign(chain, _source=(self, chain._source[1]))
         shape = self.num_states, self.num_actions
         if is_traced((self.rules, policy)):
             return self._traced_chain(checks.read_vector(policy, "policy", shape[0]))

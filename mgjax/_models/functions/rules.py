@@ -109,6 +109,37 @@ class Rules:
             jnp.where(forbidden, -np.inf, jnp.where(valid, reward, np.nan)),
         )
 
+    def branches(self, index: Any, action: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The target, chance and own reward of each outcome at each corner, [W]. An ending's target is -1.
+
+        If the action is forbidden or its result invalid, every reward is that of `moves`: -inf or NaN.
+        """
+        outcomes, dtype = self.outcomes(index, action), self.step.dtype
+        targets, weights, _ = self.space.corners(outcomes.successors, dtype)
+        ends = (outcomes.terminated | ~outcomes.happens)[:, None]
+        shares = jnp.where(outcomes.happens, outcomes.probabilities, 0).astype(dtype)
+        chances = (shares / shares.sum())[:, None] * jnp.where(ends, 1 / targets.shape[1], weights)
+        mean = lax.stop_gradient(self.moves(index, action, dtype).reward)
+        valid, rewards = jnp.isfinite(mean), jnp.where(outcomes.happens, outcomes.rewards, 0)
+        return (
+            jnp.where(ends | ~valid, -1, targets).ravel(),
+            jnp.where(valid, chances, 1 / targets.size).ravel(),
+            jnp.where(valid, rewards, mean).repeat(targets.shape[1]),
+        )
+
+    def whole_branches(self, index: Any, action: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`branches`, each followed by those of chance."""
+        targets, chances, rewards = self.branches(index, action)
+        if self.chance is None:
+            return targets, chances, rewards
+        after = jax.vmap(self.chance.branches, (0, None))(jnp.maximum(targets, 0), np.int32(0))
+        stops = ((targets < 0) | (chances == 0))[:, None]
+        return (
+            jnp.where(stops, -1, after[0]).ravel(),
+            (chances[:, None] * jnp.where(stops, 1 / self.chance.width, after[1])).ravel(),
+            (rewards[:, None] + jnp.where(stops, 0, after[2])).ravel(),
+        )
+
     def unchecked_moves(self, index: Any, action: Any) -> tuple[jax.Array, jax.Array]:
         """The targets and chances of moves that are known to be valid, in float64 and not normalised."""
         outcomes = self.outcomes(index, action)

@@ -5,17 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mgjax._jax import native
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import replaced
+from mgjax._sparse.layouts import row
 from mgjax.td.learners.base import Learner, RunState
-from mgjax.td.simulators.base import Simulator
+from mgjax.td.simulators.base import Agent, Simulator
 
 # Randomness is drawn a chunk of steps ahead. For all seeds together it should stay in the cache.
 _CHUNK_BYTES = 2**23
 _CHUNK_STEPS = 4096
+# An episode leaves the rest of its last chunk unused, so its chunks are short.
+_EPISODE_CHUNK = 64
 # No horizon makes a value this many times its rewards. Waiting for an overflow would take long in float64.
 _MAX_GROWTH = 1e15
 
@@ -23,6 +27,8 @@ _MAX_GROWTH = 1e15
 class Plan(NamedTuple):
     num_steps: int
     record_every: int
+    # If given, the other two count episodes, and one that lasts this many steps stops its seed.
+    longest_episode: int | None = None
 
 
 def num_bytes(tree: Any) -> int:
@@ -43,17 +49,53 @@ def simulate(key: jax.Array, simulator: Simulator, state: RunState, length: int)
     return native.scan(lambda inner, drawn: simulator.step(inner, drawn, None), state.simulator, drawn)
 
 
+def _learn(learner: Learner, state: RunState, transition: Any) -> RunState:
+    learner._accept(transition)
+    scale = jnp.maximum(state.scale, abs(lax.stop_gradient(transition.reward)))
+    return replaced(state, learner=learner.update(state.learner, transition), scale=scale)
+
+
+def simulate_and_learn(
+    learner: Learner, simulator: Simulator, state: RunState, drawn: Any
+) -> tuple[RunState, Any]:
+    """One step, and its transition."""
+    simulated, transition = simulator.step(state.simulator, drawn, Agent(learner, state.learner))
+    return _learn(learner, replaced(state, simulator=simulated), transition), transition
+
+
+def _learn_episode(
+    key: jax.Array, learner: Learner, simulator: Simulator, state: RunState, longest: int
+) -> tuple[RunState, jax.Array, jax.Array]:
+    """Also the sum of the rewards, and the length, which is negative if the episode did not end."""
+    first = state.step
+
+    def chunk(carry: Any) -> Any:
+        begun = carry[0].step
+        drawn = simulator.draw(key, begun + lax.iota(jnp.int32, _EPISODE_CHUNK))
+
+        def step(carry: Any) -> Any:
+            state, earned, _ = carry
+            own = jax.tree.map(lambda column: row(column, state.step - begun), drawn)
+            state, transition = simulate_and_learn(learner, simulator, state, own)
+            return replaced(state, step=state.step + 1), earned + transition.reward, transition.done
+
+        end = begun + jnp.minimum(_EPISODE_CHUNK, longest - (begun - first))
+        # Each chunk has its own sum, so that a long episode's return loses few digits.
+        start = carry[0], jnp.zeros_like(carry[1]), carry[2]
+        state, earned, done = native.while_loop(lambda carry: ~carry[2] & (carry[0].step < end), step, start)
+        return state, carry[1] + earned, done
+
+    # A seed that has diverged or got stuck takes no more steps.
+    start = state, jnp.zeros((), float_dtype()), state.diverged
+    state, earned, done = lax.while_loop(
+        lambda carry: ~carry[2] & (carry[0].step - first < longest), chunk, start
+    )
+    return state, earned, jnp.where(done, 1, -1) * (state.step - first)
+
+
 def _learn_chunk(
     key: jax.Array, learner: Learner, simulator: Simulator, state: RunState, length: int
 ) -> RunState:
-    def learn(state: RunState, transition: Any) -> tuple[RunState, None]:
-        scale = jnp.maximum(state.scale, abs(lax.stop_gradient(transition.reward)))
-        return replaced(state, learner=learner.update(state.learner, transition), scale=scale), None
-
-    def simulate_and_learn(state: RunState, drawn: Any) -> tuple[RunState, None]:
-        simulated, transition = simulator.step(state.simulator, drawn, state.learner)
-        return learn(replaced(state, simulator=simulated), transition)
-
     if learner._takes_chunks:
         simulated, transitions = simulate(key, simulator, state, length)
         scale = jnp.maximum(state.scale, abs(lax.stop_gradient(transitions.reward)).max())
@@ -61,12 +103,14 @@ def _learn_chunk(
         state = replaced(state, learner=learned, simulator=simulated, scale=scale)
     elif simulator.interleaved:
         drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
-        state, _ = native.scan(simulate_and_learn, state, drawn)
+        state, _ = native.scan(
+            lambda *both: (simulate_and_learn(learner, simulator, *both)[0], None), state, drawn
+        )
     else:
         simulated, transitions = simulate(key, simulator, state, length)
-        state = replaced(
-            native.scan(learn, replaced(state, simulator=None), transitions)[0], simulator=simulated
-        )
+        state = replaced(state, simulator=None)
+        state, _ = native.scan(lambda *both: (_learn(learner, *both), None), state, transitions)
+        state = replaced(state, simulator=simulated)
     return replaced(state, step=state.step + length)
 
 
@@ -111,8 +155,15 @@ def _advance_seed(
         return replaced(state, diverged=~bounded.all()), weights
 
     def learn_and_record(state: RunState, _: None) -> tuple[RunState, Any]:
-        state, weights = inspect(learn(state, plan.record_every))
-        return state, weights if record is None else record(weights)
+        if plan.longest_episode is None:
+            state, weights = inspect(learn(state, plan.record_every))
+            return state, weights if record is None else record(weights)
+        failed = state.diverged
+        state, earned, length = _learn_episode(key, learner, simulator, state, plan.longest_episode)
+        state, weights = inspect(state)
+        state = replaced(state, diverged=state.diverged | failed | (length < 0))
+        recorded = weights if record is None else record(weights)
+        return state, (recorded, jnp.where(length > 0, earned, np.nan), abs(length))
 
     num_records, rest = divmod(plan.num_steps, plan.record_every)
     state, history = lax.scan(learn_and_record, state, length=num_records)

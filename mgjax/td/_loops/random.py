@@ -5,12 +5,20 @@ JAX's own generator, with the rounds written out: JAX keeps them in a loop on th
 as much as a whole TD step.
 """
 
+import enum
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
+
+
+class Stream(enum.IntEnum):
+    """What a random number is for. Streams are independent."""
+
+    MOVES, STARTS, ACTIONS, CHANCE = range(4)
 
 
 def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -25,7 +33,12 @@ def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.A
     return first, second
 
 
-def random_words(key: jax.Array, steps: jax.Array, stream: int) -> jax.Array:
+def random_words(key: jax.Array, steps: jax.Array, stream: Stream) -> jax.Array:
     """One uniform uint32 for each step, independent between streams."""
     counters = steps.astype(jnp.uint32)
-    return threefry(jax.random.bits(key, (2,), jnp.uint32), counters, jnp.full_like(counters, stream))[0]
+    return threefry(jax.random.bits(key, (2,), jnp.uint32), counters, jnp.full_like(counters, int(stream)))[0]
+
+
+def random_keys(key: jax.Array, steps: jax.Array, stream: Stream) -> jax.Array:
+    """One of JAX's keys for each step, for a user's function."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, int(stream)), steps)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from mgjax._jax.native import count_work
 from mgjax._progress import progress_bar
-from mgjax.td._loops.advance import Plan, begin
+from mgjax.td._loops.advance import Plan, begin, simulate_and_learn
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
 
@@ -17,6 +17,7 @@ from mgjax.td.simulators.base import Simulator
 _SEGMENT_WORK = 2e9
 # Fewer transitions than this are never worth splitting.
 _FEW_TRANSITIONS = 200_000
+_FEW_EPISODES, _EPISODE_SEGMENTS = 2000, 20
 _PROGRESS_UPDATES = 50
 
 
@@ -25,13 +26,15 @@ def segment_steps(
 ) -> int:
     """The most steps that one compiled program should take."""
     longest = -(-plan.num_steps // _PROGRESS_UPDATES) if progress else plan.num_steps
+    if plan.longest_episode is not None:  # Nothing is known of an episode's length.
+        return min(longest, max(1, plan.num_steps // _EPISODE_SEGMENTS, _FEW_EPISODES // num_seeds))
     if longest * num_seeds <= _FEW_TRANSITIONS:
         return longest
     state = jax.eval_shape(lambda: begin(key, learner.init(), simulator))
 
     def step(state: RunState) -> Any:
         drawn = jax.tree.map(lambda leaf: leaf[0], simulator.draw(key, jnp.zeros(1, jnp.int32)))
-        return learner.update(state.learner, simulator.step(state.simulator, drawn, state.learner)[1])
+        return simulate_and_learn(learner, simulator, state, drawn)
 
     work = 100 + count_work(jax.make_jaxpr(step)(state).jaxpr)
     return max(1, min(longest, int(_SEGMENT_WORK / work / num_seeds)))
@@ -66,10 +69,13 @@ def in_segments(
         if steps >= every
         else _even_part(every, steps)
     )
-    with progress_bar(progress, total=plan.num_steps, unit="step", unit_scale=True) as bar:
+    unit = "step" if plan.longest_episode is None else "episode"
+    with progress_bar(progress, total=plan.num_steps, unit=unit, unit_scale=True) as bar:
         while (left := plan.num_steps - done) > 0:
             length = min(left, stride if stride >= every else min(stride, every - done % every))
-            state, history = jax.block_until_ready(advance(state, Plan(length, min(every, length))))
+            state, history = jax.block_until_ready(
+                advance(state, plan._replace(num_steps=length, record_every=min(every, length)))
+            )
             if (done + length) // every > done // every:
                 histories.append(history)
             done += length

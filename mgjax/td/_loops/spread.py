@@ -17,6 +17,7 @@ from mgjax.td._loops.advance import Plan, advance
 
 # Fewer transitions take less time than starting a thread does.
 _WORTH_A_THREAD = 25_000
+_TYPICAL_EPISODE = 100
 
 
 def _groups(num_seeds: int, num_groups: int) -> np.ndarray:
@@ -64,7 +65,8 @@ def _calls_batched_lapack(jaxpr: Any) -> bool:
 def _share_among_threads(arguments: Any, plan: Plan, num_seeds: int) -> np.ndarray:
     """[threads, seeds in each]."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count, whole = min(cores, num_seeds, num_seeds * plan.num_steps // _WORTH_A_THREAD), _groups(num_seeds, 1)
+    steps = num_seeds * plan.num_steps * (1 if plan.longest_episode is None else _TYPICAL_EPISODE)
+    count, whole = min(cores, num_seeds, steps // _WORTH_A_THREAD), _groups(num_seeds, 1)
     if count < 2 or is_traced((arguments, jnp.zeros(()))):
         return whole
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]

@@ -1,6 +1,6 @@
 """The interface of all learners, and the state that they share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,12 @@ class RunState:
 
 @pytree
 class Learner:
-    """A pytree with three pure methods. A subclass writes `init`, `update` and `estimate`."""
+    """A pytree with three pure methods. A subclass writes `init`, `update` and `estimate`.
+
+    One that weights its updates by `transition.ratio` sets `off_policy`. The others are refused such data.
+    """
+
+    off_policy: ClassVar[bool] = False
 
     features: Features
 
@@ -63,11 +68,34 @@ class Learner:
     def _update_chunk(self, state: Any, transitions: Transition) -> Any:
         raise NotImplementedError
 
+    @property
+    def _looks_ahead(self) -> bool:
+        """Whether it needs `next_action`."""
+        return False
+
+    @property
+    def _sizes(self) -> dict[str, int | None]:
+        """What `Simulator.sizes` has to agree with."""
+        return {"states": self.features.num_states, "models": 1}
+
+    def _level(self, state: Any) -> jax.Array:
+        """Which of a simulator's models it is learning from."""
+        return jnp.zeros((), jnp.int32)
+
+    def _accept(self, transition: Transition) -> None:
+        """Raise if it cannot learn from transitions of this kind. Their numbers may be traced."""
+        if transition.ratio is not None and not self.off_policy:
+            raise ValueError(
+                f"{type(self).__name__} cannot learn from off-policy transitions, which have a ratio. Use "
+                "td.EmphaticTD, td.TDC or td.LSTD, or for action values td.QLearning."
+            )
+
     def _check(self, transitions: Transition) -> None:
+        """Raise if these recorded transitions hold an index that is out of range."""
         check_states(transitions, self.features.num_states)
 
-    def _read_weights(self, weights: Any) -> jax.Array:
-        size = self.features.num_features
+    def _read_weights(self, weights: Any, size: int | None = None) -> jax.Array:
+        size = size or self.features.num_features
         if weights is None:
             return jnp.zeros(size, float_dtype())
         weights = read_floats(weights, "weights")
@@ -119,13 +147,23 @@ def read_trace_decay(trace_decay: Any) -> jax.Array | None:
 def follow_trace(
     trace: Trace | None, trace_decay: Any, here: Vector, transition: Transition, replacing: bool = False
 ) -> tuple[Vector, Trace | None]:
-    """z ← λγz + φ(s), with the last step's γ. Returns z, and the trace for the next step."""
+    """z ← ρ(λγz + φ(s)), with the last step's γ. Returns z, and the trace for the next step."""
     if trace is None:
-        return here, None
+        return weighted(here, transition), None
     values = trace.decay * trace.values
     if replacing:
         active = here.to_dense()
         values = jnp.where(active != 0, active, values)
     else:
         values = here.add_to(values)
-    return dense(values), Trace(values, jnp.where(transition.done, 0, trace_decay * transition.discount))
+    direction = weighted(dense(values), transition)
+    return direction, Trace(direction.values, next_decay(trace_decay, transition))
+
+
+def weighted(vector: Vector, transition: Transition) -> Vector:
+    """Times the importance ratio ρ."""
+    return vector if transition.ratio is None else vector * transition.ratio
+
+
+def next_decay(trace_decay: Any, transition: Transition) -> jax.Array:
+    return jnp.where(transition.done, 0, trace_decay * transition.discount)

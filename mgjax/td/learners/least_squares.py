@@ -5,7 +5,7 @@ All three sample A = Σ z·(φ(s) - γφ(s'))ᵀ and b = Σ z·r, and keep matri
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ from mgjax.td.transition import Transition
 
 @pytree
 class _LeastSquares(Learner):
+    off_policy: ClassVar[bool] = True
+
     trace_decay: jax.Array | None
     regularization: jax.Array
 
@@ -150,7 +152,8 @@ class _Recursive(_LeastSquares):
         raise NotImplementedError
 
     def _inputs(self, step: jax.Array, transition: Transition) -> _Inputs:
-        numbers = replaced(transition, observation=None, next_observation=None)
+        unused = "observation", "action", "allowed", "next_observation", "next_action", "next_allowed"
+        numbers = replaced(transition, **dict.fromkeys(unused))
         return _Inputs(*self.features.pair(transition), numbers, self.trace_decay, None)
 
     @jax.jit

@@ -1,7 +1,7 @@
 """Level-based multigrid TD."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +71,8 @@ class LevelBasedMultigridTD(Learner):
             It is given the features and `trace_decay`, and starts afresh on each visit. By default, TD.
     """
 
+    off_policy: ClassVar[bool] = True
+
     levels: Levels
     step_size: Any
     trace_decay: jax.Array | None
@@ -98,6 +100,10 @@ class LevelBasedMultigridTD(Learner):
             phases=put(_read_phases(schedule, phase_steps, len(matrices)), np.int32),
             coarsest=coarsest and coarsest(Levels.of(features, matrices[-1:]), trace_decay=trace_decay),
         )
+
+    def _accept(self, transition: Transition) -> None:
+        if self.coarsest is not None:
+            self.coarsest._accept(transition)
 
     def init(self, weights: Any = None) -> State:
         phase = _Phase(jnp.zeros((), jnp.int32), self.phases[0, 1], self.coarsest and self.coarsest.init())

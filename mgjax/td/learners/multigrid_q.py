@@ -12,14 +12,16 @@ from jax import lax
 from mgjax._jax.pytree import assign, is_traced, pytree, replaced
 from mgjax._models.mdp import MDP
 from mgjax._sparse.layouts import row
-from mgjax.td._arguments import put, read_count, read_floats, read_scalar, read_step_size, step_size_at
+from mgjax.td._arguments import put, read_count, read_floats, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
-from mgjax.td._vectors import Sum, rows
-from mgjax.td.features import padded_rows, tabular
-from mgjax.td.learners.base import Learner, State, follow_trace, read_trace_decay
-from mgjax.td.simulators.boltzmann import BoltzmannSimulator
+from mgjax.td._vectors import Sum, Vector, rows
+from mgjax.td.features import padded_rows, read_index, tabular
+from mgjax.td.learners.acting import ActingLearner, masked
+from mgjax.td.learners.base import State, follow_trace, read_trace_decay
 from mgjax.td.simulators.moves import discounts
-from mgjax.td.transition import Transition, check_states
+from mgjax.td.simulators.table_world import TableWorld
+from mgjax.td.simulators.world import WorldSimulator
+from mgjax.td.transition import Transition
 
 _VISITS = 3  # the default length of a coarse phase, for each of its states and actions
 
@@ -66,15 +68,14 @@ def _gap_scales(models: Sequence[MDP], states: list[np.ndarray], rescale: bool) 
 
 
 @pytree
-class MultigridQ(Learner):
+class MultigridQ(ActingLearner):
     """Multigrid Q-learning (Anderson and Crawford-Hines, 1994): Q(λ) on ever finer models.
 
         z ← λγz + e(s, a),    Q ← Q + α·z·(r + γ·max Q(s', ·) - Q(s, a))
 
     There is one table. A level learns the rows of the fine states that stand for its own, and then
-    interpolates them to the next. The weights are that table, flat, with entry `s * A + a`. The learner
-    chooses its own actions, so run it on its own simulator: `run(key, learner, learner.simulator, ...)`.
-    A transition's observation is the pair (state, action), and its next observation the next state.
+    interpolates them to the next. The weights are that table, flat, with entry `s * A + a`. Its
+    `simulator` is `td.simulator` of whichever model it is on: `run(key, learner, learner.simulator, ...)`.
 
     Args:
         models: MDPs with the same actions, finest first. One, with no interpolators, is plain Q(λ).
@@ -88,7 +89,7 @@ class MultigridQ(Learner):
             as it should. The paper interpolates the gaps unchanged, which learns more slowly.
     """
 
-    simulator: BoltzmannSimulator
+    world: TableWorld
     step_size: Any
     trace_decay: jax.Array | None
     phase_steps: jax.Array  # [levels]
@@ -111,6 +112,7 @@ class MultigridQ(Learner):
                 "models must be one or more MDPs. They are read on the host, so cannot be traced."
             )
         num_states, num_actions = models[0].reward.shape
+        self._read_exploration(None, temperature)
         matrices = read_interpolators(interpolators, num_states)
         states = _fine_states(matrices, num_states)
         shapes, needed = [model.reward.shape for model in models], [(len(own), num_actions) for own in states]
@@ -120,8 +122,9 @@ class MultigridQ(Learner):
             )
         assign(
             self,
-            features=tabular(num_states * num_actions),
-            simulator=BoltzmannSimulator.of(models, states, read_scalar(temperature, "temperature", 1e-30)),
+            features=tabular(num_states),
+            num_actions=num_actions,
+            world=TableWorld.of(models, states),
             step_size=read_step_size(step_size),
             trace_decay=read_trace_decay(trace_decay),
             phase_steps=_read_phase_steps(phase_steps, [_VISITS * model.reward.size for model in models[1:]]),
@@ -129,24 +132,39 @@ class MultigridQ(Learner):
             gap_scales=put(_gap_scales(models, states, rescale)),
         )
 
-    def _check(self, transitions: Transition) -> None:
-        if not isinstance(transitions.observation, tuple) or len(transitions.observation) != 2:
-            raise ValueError("Each observation must be a tuple (state, action).")
-        states, actions = transitions.observation
-        check_states(replaced(transitions, observation=states), self.simulator.allowed.shape[1])
-        if not is_traced(actions) and not np.isin(actions, np.arange(self.simulator.num_actions)).all():
-            raise ValueError(f"Each action must be from 0 to {self.simulator.num_actions - 1}.")
+    @property
+    def simulator(self) -> WorldSimulator:
+        return WorldSimulator(self.world, None)
+
+    @property
+    def _sizes(self) -> dict[str, int | None]:
+        return {
+            "states": self.features.num_states,
+            "actions": self.num_actions,
+            "models": len(self.gap_scales),
+        }
+
+    def _level(self, state: State) -> jax.Array:
+        return state.memory.level
+
+    def _allowed(self, level: Any) -> Any:
+        """[S, A] booleans, or True."""
+        permitted = self.world.permitted
+        return permitted is None or row(permitted.reshape(*self.gap_scales.shape, -1), level)
+
+    def _values(self, state: State, observation: Any) -> jax.Array:
+        index = read_index(observation, self.features.num_states)[0]
+        parts = lax.dynamic_slice_in_dim(state.weights.parts, index * self.num_actions, self.num_actions, 1)
+        return masked(parts[0] + parts[1], self.world.allowed(index, state.memory.level))
 
     def _scale_gaps(self, table: jax.Array, level: Any, power: int) -> jax.Array:
         """The table [S, A], with its gaps taken from the fine time step to a level's (1), or back (-1)."""
-        allowed, scales = row(self.simulator.allowed, level), row(self.gap_scales, level)[:, None]
+        allowed, scales = self._allowed(level), row(self.gap_scales, level)[:, None]
         best = jnp.where(allowed, table, -np.inf).max(axis=1, keepdims=True)
         return jnp.where(allowed, jnp.where(scales == 1, table, best + scales**power * (table - best)), best)
 
     def _table(self, state: State) -> jax.Array:
-        return self._scale_gaps(
-            state.weights.total.reshape(self.simulator.allowed.shape[1:]), state.memory.level, -1
-        )
+        return self._scale_gaps(state.weights.total.reshape(-1, self.num_actions), state.memory.level, -1)
 
     def _enter(self, state: State, table: jax.Array, level: jax.Array) -> State:
         weights = Sum.of(self._scale_gaps(table, level, 1).ravel())
@@ -167,29 +185,26 @@ class MultigridQ(Learner):
 
     def init(self, weights: Any = None) -> State:
         """The state before any transition, with the table [S, A], flat or not, or zeros."""
-        allowed = self.simulator.allowed
-        if weights is not None and np.size(weights) == allowed[0].size:
-            xp: Any = jnp if is_traced((weights, allowed)) else np
-            weights = xp.where(xp.asarray(allowed)[0].ravel(), xp.ravel(xp.asarray(weights)), 0)
-        table = self._read_weights(weights)
-        coarsest = jnp.asarray(len(allowed) - 1, jnp.int32)
+        table, coarsest = self._read_table(weights)[0], jnp.asarray(len(self.gap_scales) - 1, jnp.int32)
         return self._refine_if_due(
-            self._enter(State.initial(table, self.trace_decay), table.reshape(allowed.shape[1:]), coarsest)
+            self._enter(State.initial(table.ravel(), self.trace_decay), table, coarsest)
         )
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
-        here = self.features(
-            transition.observation[0] * self.simulator.num_actions + transition.observation[1]
-        )
-        best = self.simulator.action_values(state, transition.next_observation).max()
+        self._accept(transition)
+        index, one = read_index(transition.observation, self.features.num_states)
+        action, also_one = read_index(transition.action, self.num_actions)
+        size = state.weights.parts.shape[1]
+        here = Vector((index * self.num_actions + action)[None], (one * also_one)[None], size)
+        best = self._values(state, transition.next_observation).max()
         error = transition.temporal_difference(state.weights.dot(here), best)
-        direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
+        direction, trace = follow_trace(state.trace, self.trace_decay, here, replaced(transition, ratio=None))
         weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error), here)
         return self._refine_if_due(State(weights, trace, state.step + 1, state.memory))
 
     def estimate(self, state: State) -> jax.Array:
-        return jnp.where(self.simulator.allowed[0], self._table(state), -np.inf).ravel()
+        return masked(self._table(state), self._allowed(0)).ravel()
 
 
 def _read_phase_steps(phase_steps: Any, default: list[int]) -> jax.Array:

@@ -12,7 +12,7 @@ from mgjax.td._arguments import put, read_step_size, step_size_at
 from mgjax.td._levels import to_finest
 from mgjax.td._vectors import Vector, dense
 from mgjax.td.features import as_features
-from mgjax.td.learners.base import read_trace_decay
+from mgjax.td.learners.base import State, read_trace_decay
 from mgjax.td.learners.temporal_difference import TD
 
 
@@ -40,7 +40,9 @@ class PreconditionedTD(TD):
         shared = not jax.eval_shape(step_size_at, step_size, jnp.zeros((), jnp.int32)).shape
         assign(self, features=features, blocks=put([sum(blocks)] if shared else blocks).swapaxes(0, 1))
         assign(self, step_size=step_size, trace_decay=read_trace_decay(trace_decay), replacing=False)
+        assign(self, levels=None)
 
-    def _change(self, direction: Vector, amount: jax.Array) -> Vector:
+    def _change(self, state: State, direction: Vector, error: jax.Array) -> Vector:
+        amount = step_size_at(self.step_size, state.step) * error
         by_level = direction.dot(self.blocks.reshape(direction.size, -1)).reshape(-1, direction.size)
         return dense((amount.reshape(-1, 1) * by_level).sum(axis=0))

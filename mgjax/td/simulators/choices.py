@@ -8,11 +8,14 @@ import numpy as np
 
 from mgjax._jax.pytree import is_traced, pytree, static
 from mgjax._limits import check_index_range
-from mgjax._sparse.layouts import row
+from mgjax._sparse.convert import numpy_if_concrete
+from mgjax._sparse.layouts import row, sum_slots
 from mgjax.td._arguments import put
+from mgjax.td._loops.random import Stream, random_words
 
 # Unrolled, a bisection is one kernel, whose compilation takes exponentially long in its depth.
 _UNROLLED_DEPTH = 4
+_FEW_ODDS = 32
 
 
 @pytree
@@ -33,6 +36,7 @@ class Choices:
         check_index_range(2 * len(rows), "This simulator")
         traced = is_traced((rows, chances))
         xp: Any = jnp if traced else np
+        longest = len(rows) if is_traced(rows) else int(np.bincount(rows).max())
         rows, chances = xp.asarray(rows), xp.asarray(chances)
         # A row's likeliest outcome comes last and takes whatever rounding leaves over.
         order = xp.lexsort((chances, rows))
@@ -41,7 +45,8 @@ class Choices:
         widths = xp.round(xp.minimum(chances[order], 0.75) * 2.0**32).astype(np.uint32)
         before = xp.cumsum(widths, dtype=np.uint32) - widths  # Wrapping around cancels on the next line.
         thresholds = before - before[starts[rows[order]]]
-        longest = len(rows) if traced else int(np.diff(starts).max())
+        if not traced:
+            longest = int(np.diff(starts).max())
 
         def arrange(column: Any) -> jax.Array:
             return put((jnp.asarray(column) if traced else column)[order], jax.dtypes.result_type(column))
@@ -67,3 +72,25 @@ class Choices:
 
     def outcome(self, place: jax.Array) -> Any:
         return jax.tree.map(lambda column: row(column, place), self.outcomes)
+
+
+def draw_states(key: jax.Array, steps: jax.Array, start: Choices) -> jax.Array:
+    """For each step, the state where an episode would begin."""
+    words = random_words(key, steps, Stream.STARTS)
+    return jax.vmap(lambda word: start.outcome(start.choose(0, word)))(words)
+
+
+def state_choices(distribution: Any) -> Choices:
+    states = np.arange(len(distribution), dtype=np.int32)
+    return Choices.of(np.zeros_like(states), numpy_if_concrete(distribution), states, 1)
+
+
+def pick(odds: jax.Array, word: jax.Array) -> jax.Array:
+    """An index in proportion to `odds`, to within 2⁻²⁴. It is never one whose odds are 0."""
+    if len(odds) <= _FEW_ODDS:  # A native loop cannot hold `cumsum`.
+        cumulative = sum_slots(jnp.where(np.tri(len(odds), dtype=bool).T, odds[:, None], 0))
+    else:
+        cumulative = jnp.cumsum(odds)
+    uniform = (word >> 8).astype(odds.dtype) * 2.0**-24
+    passed = (odds > 0) & (cumulative - odds <= uniform * cumulative[-1])
+    return jnp.where(passed, jax.lax.iota(jnp.int32, len(odds)), 0).max()

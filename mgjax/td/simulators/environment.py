@@ -1,108 +1,137 @@
-"""Sampling an environment: a user's own functions, or gymnax's."""
+"""An environment as a world: a user's own functions, or gymnax's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from mgjax._jax.programs import float_dtype
-from mgjax._jax.pytree import assemble, pytree
+from mgjax._jax.pytree import pytree, static
 from mgjax._limits import MAX_INDEX
 from mgjax.td._arguments import as_partial
+from mgjax.td._loops.random import Stream, random_keys
 from mgjax.td.simulators.base import Simulator
-from mgjax.td.transition import Transition, read_discount
+from mgjax.td.simulators.policies import SampledPolicy, count_arguments, read_policies
+from mgjax.td.simulators.world import World, WorldSimulator
+from mgjax.td.transition import read_discount
 
 
 @pytree
-class FunctionSimulator(Simulator):
-    """Its state is the current observation, and the environment's state."""
-
-    reset: jax.tree_util.Partial
-    advance: jax.tree_util.Partial
+class FunctionWorld(World):
+    begin: Partial  # key -> (observation, state)
+    advance: Partial  # (key, state, action) -> (observation, state, reward, terminated, truncated)
     discount: jax.Array
     complement: jax.Array
-    interleaved: ClassVar[bool] = False
+    num_actions: int | None = static()
 
-    def _reset(self, key: jax.Array) -> Any:
-        # A reset often returns Python numbers, whose types a loop would not keep.
-        first = self.reset(key)
-        later = jax.eval_shape(self.advance, key, first[1])[:2]
-        return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, like.dtype), tuple(first), tuple(later))
+    @staticmethod
+    def of(reset: Partial, step: Partial, discount: Any, num_actions: int | None = None) -> "FunctionWorld":
+        if discount is None:
+            raise TypeError("The simulator needs a discount.")
+        discount, complement = read_discount(discount)
+        if discount.ndim:
+            raise ValueError(f"discount must be a scalar, not of shape {discount.shape}.")
+        return FunctionWorld(reset, step, discount, complement, num_actions)
 
-    def init(self, key: jax.Array) -> Any:
-        return self._reset(jax.random.fold_in(key, MAX_INDEX))
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {} if self.num_actions is None else {"actions": self.num_actions}
 
-    def draw(self, key: jax.Array, steps: jax.Array) -> Any:
-        return jax.vmap(lambda step: jax.random.split(jax.random.fold_in(key, step)))(steps)
+    def draw(self, key: jax.Array, steps: jax.Array) -> tuple[Any, Any]:
+        return random_keys(key, steps, Stream.STARTS), random_keys(key, steps, Stream.MOVES)
 
-    def step(self, state: Any, drawn: Any, learner_state: Any) -> tuple[Any, Transition]:
-        after, inner, reward, terminated, truncated = self.advance(drawn[0], state[1])
+    def reset(self, drawn: Any, level: Any) -> tuple[Any, Any]:
+        observation, state = self.begin(drawn)
+        return observation, state
+
+    def step(self, state: Any, action: Any, drawn: Any, level: Any) -> tuple[Any, dict[str, Any]]:
+        after, hidden, reward, terminated, truncated = self.advance(drawn, state[1], action)
         terminated, truncated = (jnp.asarray(flag, bool).reshape(()) for flag in (terminated, truncated))
-        transition = assemble(
-            Transition,
-            observation=state[0],
-            reward=jnp.asarray(reward, float_dtype()).reshape(()),
-            discount=jnp.where(terminated, 0, self.discount),
-            complement=jnp.where(terminated, 1, self.complement),
-            next_observation=after,
-            done=terminated | truncated,
-        )
-        return jax.tree.map(
-            partial(jnp.where, transition.done), self._reset(drawn[1]), (after, inner)
-        ), transition
+        return hidden, {
+            "next_observation": after,
+            "reward": jnp.asarray(reward, float_dtype()).reshape(()),
+            "discount": jnp.where(terminated, 0, self.discount),
+            "complement": jnp.where(terminated, 1, self.complement),
+            "done": terminated | truncated,
+        }
 
 
-def function_simulator(reset: Callable[..., Any], step: Callable[..., Any], discount: Any) -> Simulator:
+def function_simulator(
+    reset: Callable[..., Any],
+    step: Callable[..., Any],
+    discount: Any,
+    *,
+    policy: Any = None,
+    target: Any = None,
+) -> Simulator:
     """Transitions from two JAX functions. Episodes restart by themselves.
 
     Args:
         reset: `key -> (observation, state)`.
-        step: `(key, state) -> (observation, state, reward, terminated, truncated)`. It includes the
-            policy, and does not reset: a truncated step bootstraps from the observation returned.
+        step: `(key, state, action) -> (observation, state, reward, terminated, truncated)`. It does not
+            reset: a truncated step bootstraps from the observation returned. A function of `(key, state)`
+            alone is a chain, which includes its policy.
         discount: a scalar in [0, 1].
+        policy: the behaviour: `(key, observation) -> action`, `observation -> probabilities [A]`, or
+            probabilities [A] or [S, A]. Without it the learner acts.
+        target: the policy to learn about, if it is another. Both must then give probabilities.
     """
-    discount, complement = read_discount(discount)
-    if discount.ndim:
-        raise ValueError(f"discount must be a scalar, not of shape {discount.shape}.")
-    return FunctionSimulator(as_partial(reset), as_partial(step), discount, complement)
+    if policy is None and target is None and count_arguments(step) != 3:
+        world = FunctionWorld.of(as_partial(reset), Partial(_without_action, as_partial(step)), discount)
+        return WorldSimulator(world, SampledPolicy(Partial(_no_action)))
+    if count_arguments(step) not in (3, None):
+        raise TypeError("To follow a policy, step must take (key, state, action).")
+    world = FunctionWorld.of(as_partial(reset), as_partial(step), discount)
+    return WorldSimulator(world, read_policies(policy, target))
+
+
+def _without_action(step: Partial, key: jax.Array, state: Any, action: None) -> Any:
+    return step(key, state)
+
+
+def _no_action(key: jax.Array, observation: Any) -> None:
+    return None
 
 
 def _gymnax_reset(env: Any, params: Any, key: jax.Array) -> Any:
-    observation, state = env.reset(key, params)
-    return observation, (observation, state)
+    return env.reset(key, params)
 
 
-def _gymnax_step(env: Any, params: Any, policy: Any, key: jax.Array, current: Any) -> Any:
-    policy_key, step_key = jax.random.split(key)
-    arguments = step_key, current[1], policy(policy_key, current[0]), params
+def _gymnax_step(env: Any, params: Any, key: jax.Array, state: Any, action: Any) -> Any:
     if hasattr(env, "is_truncated"):
-        _, state, reward, terminated, truncated, info = env.step(*arguments)
-        observation = info["final_observation"]
-    else:
-        # Before version 1.0, `step` hides the last observation, and counts the time limit as termination.
-        observation, state, reward, truncated, _ = env.step_env(*arguments)
-        terminated = truncated & env.is_terminal(state, params.replace(max_steps_in_episode=MAX_INDEX))
-    return observation, (observation, state), reward, terminated, truncated
+        # The flags are read from `info`, since gymnax's legacy wrapper merges those that it returns.
+        _, state, reward, *_, info = env.step(key, state, action, params)
+        return info["final_observation"], state, reward, info["terminated"], info["truncated"]
+    # Before version 1.0, `step` hides the last observation, and counts the time limit as termination.
+    observation, state, reward, truncated, _ = env.step_env(key, state, action, params)
+    terminated = truncated & env.is_terminal(state, params.replace(max_steps_in_episode=MAX_INDEX))
+    return observation, state, reward, terminated, truncated
 
 
-def gymnax_simulator(env: Any, policy: Callable[..., Any], discount: Any, params: Any = None) -> Simulator:
+def gymnax_simulator(
+    env: Any, policy: Any = None, discount: Any = None, params: Any = None, *, target: Any = None
+) -> Simulator:
     """Transitions of a gymnax environment. Its time limit is a truncation, and so bootstraps.
 
     Args:
         env: as returned by `gymnax.make`.
-        policy: `(key, observation) -> action`.
+        policy, target: as in `function_simulator`. Without a policy the learner acts.
         discount: a scalar in [0, 1].
         params: the environment's parameters, if not its default ones.
     """
     if not hasattr(env, "is_truncated") and not hasattr(type(env), "step_env"):
         raise TypeError("env must be a gymnax environment. A wrapped one needs gymnax 1.0 or later.")
     params = env.default_params if params is None else params
-    reset = jax.tree_util.Partial(_Bound(_gymnax_reset, env), params)
-    step = jax.tree_util.Partial(_Bound(_gymnax_step, env), params, as_partial(policy))
-    return function_simulator(reset, step, discount)
+    fixed, num_actions = read_policies(policy, target), None
+    if not isinstance(fixed, SampledPolicy):
+        num_actions = getattr(env.action_space(params), "n", None)
+        if num_actions is None:
+            raise TypeError("env has continuous actions, so it needs a policy (key, observation) -> action.")
+    reset, step = (Partial(_Bound(function, env), params) for function in (_gymnax_reset, _gymnax_step))
+    return WorldSimulator(FunctionWorld.of(reset, step, discount, num_actions and int(num_actions)), fixed)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A model's moves as flat lists, on the host unless the model is traced."""
+"""What a transition says about each of a model's moves."""
 
 from typing import Any
 
@@ -6,22 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mgjax._jax.pytree import is_traced
+from mgjax._models.moves import MoveList
 from mgjax._models.process import Process
 from mgjax._sparse.convert import numpy_if_concrete
-
-
-def list_moves(model: Process) -> tuple[Any, Any, Any]:
-    """The row, target and chance of each stored entry, then of each row's end, whose target is -1.
-
-    Row `a * S + s` belongs to state s and action a.
-    """
-    matrix = model.normalised_table().working()
-    rows, targets = matrix.layout.coordinates(jnp if is_traced(matrix.layout) else np)
-    chances, termination = numpy_if_concrete(matrix.values), numpy_if_concrete(model.termination).T.ravel()
-    every_row = np.arange(matrix.shape[0], dtype=np.int32)
-    parts = (rows, every_row), (targets, np.full_like(every_row, -1)), (chances, termination)
-    rows, targets, chances = ((jnp if is_traced(part) else np).concatenate(part) for part in parts)
-    return rows, targets, chances
 
 
 def discounts(model: Process) -> tuple[Any, Any]:
@@ -31,15 +18,24 @@ def discounts(model: Process) -> tuple[Any, Any]:
     return both[0] + zeros, both[1] + zeros
 
 
-def outcomes_of(model: Process, states: Any, targets: Any, rewards: Any, cut: Any) -> dict[str, Any]:
-    """The fields of a `Transition` for each move. After one that is `cut`, a new episode begins."""
-    xp: Any = jnp if is_traced((model, rewards, targets)) else np
-    discount, complement = (xp.asarray(part)[states] for part in discounts(model))
-    ends = targets < 0
+def outcomes_of(model: Process, moves: MoveList, settled: Any, cut: Any) -> dict[str, Any]:
+    """The fields of a `Transition` for each move.
+
+    A move from a `settled` state ends the episode. After a move that is `cut`, a new episode begins.
+    """
+    xp: Any = jnp if is_traced((model, moves, settled)) else np
+    discount, complement = (xp.asarray(part)[moves.states] for part in discounts(model))
+    ends = (moves.targets < 0) | xp.asarray(settled)[moves.states]
     return {
-        "next_observation": xp.where(ends, states, targets),
-        "reward": rewards,
+        "next_observation": xp.where(ends, moves.states, moves.targets),
+        "reward": xp.where(moves.rewards == -np.inf, 0, moves.rewards),
         "discount": xp.where(ends, 0, discount),
         "complement": xp.where(ends, 1, complement),
         "done": ends | cut,
     }
+
+
+def allowed_actions(mdp: Any) -> Any:
+    """[S, A] booleans, or None if it is known that all are allowed."""
+    allowed = numpy_if_concrete(mdp.reward) != -np.inf
+    return allowed if is_traced(allowed) or not allowed.all() else None

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 from scipy.sparse.csgraph import breadth_first_order
@@ -13,7 +14,9 @@ from mgjax._graphs.reachability import closed_states, leading_to
 from mgjax._jax.precise import working
 from mgjax._jax.pytree import is_traced
 from mgjax._models.checks import read_distribution
+from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
+from mgjax._sparse.convert import numpy_if_concrete
 from mgjax._sparse.host import HostMatrix
 from mgjax.td._arguments import put
 from mgjax.td.simulators.moves import discounts
@@ -25,6 +28,7 @@ class Structure(NamedTuple):
     settled: np.ndarray  # in a closed class that pays nothing: worth 0, so the episode ends
     absorbing: np.ndarray  # a closed class of one state that pays: the episode is cut there
     traps: np.ndarray  # one state of each other closed class
+    trap_sizes: np.ndarray  # for each state of those classes, its size; 0 elsewhere
     episodic: bool
     irreducible: bool
 
@@ -61,19 +65,33 @@ def find_structure(mrp: MRP) -> Structure:
     irreducible = len(closed) == 1
     settled = closed & ~pays & (not irreducible)
     absorbing = closed & pays & (np.bincount(labels) == 1) & (not irreducible)
-    traps = np.unique(labels, return_index=True)[1][closed & ~settled & ~absorbing]
+    trapping = closed & ~settled & ~absorbing
+    traps, sizes = np.unique(labels, return_index=True)[1][trapping], trapping * np.bincount(labels)
     episodic = bool(leaks.any() or settled.any() or absorbing.any())
-    return Structure(settled[labels], absorbing[labels], traps, episodic, irreducible)
+    return Structure(settled[labels], absorbing[labels], traps, sizes[labels], episodic, irreducible)
 
 
-def traced_stops(mrp: MRP) -> tuple[jax.Array, jax.Array]:
+def traced_stops(mrp: MRP) -> tuple[Any, Any]:
     """`Structure.settled` and `Structure.absorbing`, found on the device."""
     operator = jax.lax.stop_gradient(working(mrp.replace(discount=1.0).dynamics)).operator()
-    closed, first = closed_states(operator), jax.numpy.arange(mrp.num_states) == 0
+    closed, first = closed_states(operator), jnp.arange(mrp.num_states) == 0
     irreducible = closed.all() & leading_to(operator.weights.T, first).all()
     pays = leading_to(operator.weights.T, closed & (mrp.reward != 0))
     stays = operator.diagonal == 0
     return closed & ~pays & ~irreducible, stays & pays & ~irreducible
+
+
+def acting_chain(mdp: MDP, policy: Any = None) -> MRP:
+    """The chain of a policy, by default the uniform one, which pays wherever one of its actions does.
+
+    Rewards that cancel in the mean still matter to a learner of another policy, so these are sizes.
+    """
+    reward = numpy_if_concrete(mdp.reward)
+    xp: Any = jnp if is_traced((reward, policy)) else np
+    allowed = xp.isfinite(reward)
+    policy = allowed / allowed.sum(axis=1, keepdims=True) if policy is None else policy
+    taken = policy > 0 if policy.ndim == 2 else policy[:, None] == np.arange(mdp.num_actions)
+    return mdp.under(policy).replace(reward=xp.where(taken & allowed, abs(reward), 0).sum(axis=1))
 
 
 def read_start(start: Any, num_states: int, name: str = "start") -> jax.Array:

@@ -1,0 +1,71 @@
+"""True online TD(λ)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mgjax._jax.pytree import pytree
+from mgjax.td._vectors import Vector, dense
+from mgjax.td.learners.base import State, Trace, next_decay, weighted
+from mgjax.td.learners.linear import LinearLearner
+from mgjax.td.transition import Transition
+
+
+@pytree
+class TrueOnlineTD(LinearLearner):
+    """True online TD(λ) (van Seijen and Sutton, 2014; off-policy, van Hasselt, Mahmood and Sutton, 2014).
+
+    Its weights are exactly those of moving each past state towards its λ-return so far, so it bears larger
+    steps than TD(λ). With the temporal difference d, and the change c that the last step made in v(s):
+
+        z ← ρ(λγz + α(1 - ρλγ·zᵀφ(s))·φ(s)),    θ ← θ + d·z + c·(z - αρ·φ(s))
+
+    The arguments are those of `TD`.
+    """
+
+    def __init__(
+        self,
+        features: Any,
+        step_size: Any,
+        trace_decay: Any = 0.0,
+        *,
+        interpolators: Sequence[Any] | None = None,
+    ) -> None:
+        self._read(features, step_size, trace_decay, interpolators)
+
+    def _memory(self, weights: jax.Array) -> jax.Array:
+        return jnp.zeros((), weights.dtype)
+
+    @jax.jit
+    def update(self, state: State, transition: Transition) -> State:
+        here, after = self.basis.pair(transition)
+        return true_online_step(state, self.trace_decay, here, after, self._steps(state, here), transition)
+
+
+def true_online_step(
+    state: State,
+    trace_decay: Any,
+    here: Vector,
+    after: Vector,
+    steps: jax.Array,
+    transition: Transition,
+    max_feedback: float | None = None,
+) -> State:
+    """One update with these steps for the slots of φ(s). The memory is v(s) as the last step saw it.
+
+    With `max_feedback`, λ is lowered for this step if |ρλγ·zᵀφ(s)| would be larger.
+    """
+    value, next_value = state.weights.dot(here), state.weights.dot(after)
+    error, move = transition.temporal_difference(value, next_value), weighted(here * steps, transition)
+    if state.trace is None:
+        return State(state.weights.add(move * error), None, state.step + 1, state.memory)
+    decay = state.trace.decay * (1 if transition.ratio is None else transition.ratio)
+    overlap = here.dot(state.trace.values)
+    if max_feedback is not None:
+        decay /= jnp.maximum(1, abs(decay * overlap) / max_feedback)
+    trace = (move * (1 - decay * overlap)).add_to(decay * state.trace.values)
+    change = jnp.where(state.trace.decay != 0, value - state.memory, 0)
+    weights = state.weights.add(dense(trace * (error + change)), move, -change)
+    return State(weights, Trace(trace, next_decay(trace_decay, transition)), state.step + 1, next_value)

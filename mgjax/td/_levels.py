@@ -137,7 +137,7 @@ class Levels(Features):
             )
         if not per_level.ndim:
             return per_level
-        return jnp.concatenate([jnp.full(count, per_level[k]) for k, count in enumerate(self._slots(vector))])
+        return rows(per_level, self.level_of(vector))
 
     def embed(self, fine_weights: jax.Array) -> jax.Array:
         """Weights of the finest level, with zeros on the others."""

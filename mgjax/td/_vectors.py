@@ -17,7 +17,7 @@ _FEW_ROWS = 4
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def rows(table: jax.Array, indices: jax.Array, axis: int = 0) -> jax.Array:
+def rows(table: jax.Array, indices: Any, axis: int = 0) -> jax.Array:
     """`table[indices]` along `axis`, for indices known to be in range."""
     where = (slice(None),) * axis + (indices,)
     return table.at[where].get(**_IN_RANGE)
@@ -67,8 +67,7 @@ _kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _scatter_kahan)
 class Vector:
     """A vector as `values` in slots. A slot's place is in `indices`, where repeats add up.
 
-    Without indices the vector is dense. A padding slot has the value 0. To change a table of action values,
-    a slot holds a row, [slots, A].
+    Without indices the vector is dense. A padding slot has the value 0. 
     """
 
     indices: jax.Array | None
@@ -80,6 +79,8 @@ class Vector:
         return replaced(self, values=self.values * factor)
 
     def __add__(self, other: "Vector") -> "Vector":
+        if self.indices is None and other.indices is None:
+            return dense(self.values + other.values)
         if self.indices is None or other.indices is None:
             return dense(self.to_dense() + other.to_dense())
         indices = jnp.concatenate([self.indices, other.indices])
@@ -112,12 +113,11 @@ class Vector:
         if self.indices is None:
             return array + self.values
         if len(self.indices) == 1:  # A comparison fuses with the pass that made `array`.
-            places = lax.broadcasted_iota(jnp.int32, array.shape, 0)
-            return array + jnp.where(places == self.indices[0], self.values, 0)
+            return array + jnp.where(lax.iota(jnp.int32, self.size) == self.indices, self.values, 0)
         return _add_at(array, (self.indices,), self.values)
 
     def to_dense(self) -> jax.Array:
-        return self.add_to(jnp.zeros((self.size, *self.values.shape[1:]), self.values.dtype))
+        return self.add_to(jnp.zeros(self.size, self.values.dtype))
 
 
 def dense(values: jax.Array) -> Vector:
@@ -163,12 +163,20 @@ class Sum:
         in place: it joins the remainders, and only those of the active slots are carried over.
         """
         if vector.indices is None and active is not None and active.indices is not None:
-            parts = lax.dynamic_update_index_in_dim(self.parts, self.parts[1] + vector.values, 1, 0)
+            parts = lax.dynamic_update_slice(self.parts, self.parts[1:] + vector.values, (1, 0))
             extra = jnp.zeros_like(active.values) if amount is None else active.values * amount
             return Sum(parts)._add((active.indices,), extra)
         if active is not None and amount is not None:
             vector = vector + active * amount
         return self._add((vector.indices,), vector.values)
+
+    def rows_at(self, vector: Vector, width: int) -> jax.Array:
+        """`at`, [slots, width], for a flat table with rows of this width."""
+        return Sum(self.parts.reshape(2, -1, width)).at(vector)
+
+    def add_rows(self, vector: Vector, rows: jax.Array) -> "Sum":
+        """Add a row to such a table for each slot of `vector`. One write for a row is faster than several."""
+        return Sum(Sum(self.parts.reshape(2, -1, rows.shape[1]))._add((vector.indices,), rows).parts.reshape(2, -1))
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":
         """Add an outer product to a matrix. `left` is sparse wherever `right` is."""

@@ -1,7 +1,7 @@
 """A long run as a series of continued runs. Between them it can show progress, and hear Ctrl-C."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -21,6 +21,20 @@ _FEW_EPISODES, _EPISODE_SEGMENTS = 2000, 20
 _PROGRESS_UPDATES = 50
 
 
+@jax.jit
+def _begin(key: jax.Array, learner: Learner, simulator: Simulator) -> RunState:
+    return begin(key, learner.init(), simulator)
+
+
+@jax.jit
+def _one_step(key: jax.Array, learner: Learner, simulator: Simulator, state: RunState) -> Any:
+    drawn = jax.tree.map(lambda leaf: leaf[0], simulator.draw(key, jnp.zeros(1, jnp.int32)))
+    return simulate_and_learn(learner, simulator, state, drawn)
+
+
+_count_work = lru_cache(maxsize=32)(count_work)
+
+
 def segment_steps(
     key: jax.Array, learner: Learner, simulator: Simulator, plan: Plan, num_seeds: int, progress: bool
 ) -> int:
@@ -30,13 +44,8 @@ def segment_steps(
         return min(longest, max(1, plan.num_steps // _EPISODE_SEGMENTS, _FEW_EPISODES // num_seeds))
     if longest * num_seeds <= _FEW_TRANSITIONS:
         return longest
-    state = jax.eval_shape(lambda: begin(key, learner.init(), simulator))
-
-    def step(state: RunState) -> Any:
-        drawn = jax.tree.map(lambda leaf: leaf[0], simulator.draw(key, jnp.zeros(1, jnp.int32)))
-        return simulate_and_learn(learner, simulator, state, drawn)
-
-    work = 100 + count_work(jax.make_jaxpr(step)(state).jaxpr)
+    state = _begin.eval_shape(key, learner, simulator)
+    work = 100 + _count_work(_one_step.trace(key, learner, simulator, state).jaxpr)
     return max(1, min(longest, int(_SEGMENT_WORK / work / num_seeds)))
 
 

@@ -44,13 +44,17 @@ class ActingLearner(Learner):
 
     def action_probabilities(self, state: State, observation: Any, allowed: Any = None) -> jax.Array:
         """The chance [A] that it takes each action at one observation. Equal best actions share evenly."""
+        odds = self._odds(state, observation, allowed)
+        return odds / odds.sum()
+
+    def _odds(self, state: State, observation: Any, allowed: Any) -> jax.Array:
         values = masked(self._values(state, observation), allowed)
         if self.temperature is not None:
-            odds = jnp.exp((values - values.max()) / step_size_at(self.temperature, state.step))
-            return odds / odds.sum()
-        best, legal = ((mask).astype(values.dtype) for mask in (values == values.max(), values != -np.inf))
+            return jnp.exp((values - values.max()) / step_size_at(self.temperature, state.step))
+        best = (values >= values.max()).astype(values.dtype)
+        legal = jnp.ones_like(best) if allowed is None else jnp.asarray(allowed, best.dtype)
         epsilon = step_size_at(self.epsilon, state.step)
-        return best * ((1 - epsilon) / jnp.maximum(best.sum(), 1)) + legal * (epsilon / legal.sum())
+        return best * ((1 - epsilon) * legal.sum()) + legal * (epsilon * best.sum())
 
     def action_values(self, weights: Any, observations: Any = None) -> jax.Array:
         """Q(s, a), with the leading axes of the weights, then those of the observations, then [A].

@@ -39,7 +39,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
     """A subclass says what follows a step, and which steps a trace may cross. See `QLearning`."""
 
     replacing: bool = static()
-    # For each level: the share for the action taken, the share for all, and the scale of its features.
+    # For each level: the share for the action taken, the share for all, and the count of a visit.
     rates: jax.Array
 
     def __init__(
@@ -63,7 +63,8 @@ class ActionValueLearner(ActingLearner, LinearLearner):
             spans = np.maximum(
                 1, self.features.num_features / self.features.num_slots / np.array(self.levels.sizes)
             )
-            coarse = np.c_[_OWN / np.sqrt(spans), np.full(len(spans), _SHARED), self.levels.row_sums()]
+            sums = self.levels.row_sums()
+            coarse = np.c_[_OWN / np.sqrt(spans) / sums**2, _SHARED / sums**2, 1 / sums]
             rates = np.r_[rates, coarse[1:]]
         assign(self, rates=put(rates.T))
 
@@ -89,7 +90,8 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         return replaced(state, memory=_Memory(visits, bounds, forbidden))
 
     def _values(self, state: State, observation: Any) -> jax.Array:
-        return _mix(self.basis(observation), state.weights.at)
+        vector = self.basis(observation)
+        return sum_slots(state.weights.rows_at(vector, self.num_actions) * vector.values[:, None])
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
@@ -103,19 +105,19 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         after = masked(self._values(state, transition.next_observation), transition.next_allowed)
         next_value = jnp.where(transition.discount > 0, self._next_value(after, transition), 0)
 
+        entries = self._entries(here, here.values[:, None], action)
         fine = self.features(transition.observation).values
         own, shared, arrivals = self._shares(here, fine, greedy)
         if visits is not None:
-            places = jnp.arange(here.size) if here.indices is None else here.indices
-            counted = Vector(places * self.num_actions + action, arrivals, len(visits))
-            visits = counted.add_to(visits)
-            falling = lax.rsqrt(1 + counted.pick(visits) / _VISITS)
+            visits = replaced(entries, values=arrivals).add_to(visits)
+            falling = lax.rsqrt(1 + entries.pick(visits) * (1 / _VISITS))
             own, shared = own * falling, shared * falling
             bounds = _widened(bounds * jnp.where(state.step == 0, abs(fine).sum(), 1), transition)
             next_value = jnp.clip(next_value, bounds[0], bounds[1])
         error = one * transition.temporal_difference(value, next_value)
 
-        change = replaced(here, values=jnp.where(taken, own[:, None], 0) + shared[:, None])
+        rows = jnp.where(taken, own[:, None], 0) + shared[:, None]
+        change = replaced(entries, values=own) if self.levels is None else self._entries(here, rows, 0)
         trace = state.trace and replaced(state.trace, decay=self._decay(state.trace.decay, greedy))
         on_policy = replaced(transition, ratio=None)
         direction, trace = follow_trace(trace, self.trace_decay, change, on_policy, self.replacing)
@@ -123,7 +125,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
             error *= step_size_at(self.step_size, state.step)
         elif trace is not None:
             error /= jnp.maximum(
-                1, jnp.where(taken, _mix(here, lambda at: at.pick(direction.values)), 0).sum()
+                1, entries.dot(direction.values)
             )
         elif self.levels is not None:
             error /= jnp.maximum(1, ((own + shared) * self.levels.entries_at(here, here)).sum())
@@ -131,8 +133,17 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         if forbidden is not None and transition.allowed is not None:
             index = read_index(transition.observation, len(forbidden))[0]
             forbidden = lax.dynamic_update_index_in_dim(forbidden, transition.allowed == 0, index, 0)
-        weights = state.weights.add(direction * error, change)
+        if trace is None and self.levels is not None:
+            weights = state.weights.add_rows(here, rows * error)
+        else:
+            weights = state.weights.add(direction * error, change)
         return State(weights, trace, state.step + 1, _Memory(visits, bounds, forbidden))
+
+    def _entries(self, here: Vector, rows: jax.Array, first: Any) -> Vector:
+        """A vector over the flat table that holds a row for each slot of φ(s), from action `first` on."""
+        features = lax.iota(jnp.int32, here.size) if here.indices is None else here.indices
+        places = features[:, None] * self.num_actions + first + lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+        return Vector(places.ravel(), rows.ravel(), here.size * self.num_actions)
 
     def _shares(self, here: Vector, fine: jax.Array, greedy: jax.Array) -> tuple[jax.Array, ...]:
         """For each slot: its change for a unit error, in the action taken and in all, and its visit.
@@ -144,19 +155,13 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         if self.levels is None:
             own = here.values if self.step_size is not None else here.values * (_FINEST / square)
             return own, jnp.zeros_like(own), abs(here.values) * (total / square)
-        own, shared, sums = (self.levels.spread(rates, here) for rates in self.rates)
-        coarse = self.levels.level_of(here) > 0
-        unit = jnp.where(coarse, greedy / (sums * total) ** 2, 1 / square) * here.values
-        return scale * own * unit, scale * shared * unit, abs(unit) * sums * total
+        own, shared, visit = (self.levels.spread(rates, here) for rates in self.rates)
+        unit = jnp.where(self.levels.level_of(here) > 0, greedy / total**2, 1 / square) * here.values
+        return scale * own * unit, scale * shared * unit, abs(unit) * visit * total
 
     def estimate(self, state: State) -> jax.Array:
-        table, forbidden = LinearLearner.estimate(self, state), state.memory.forbidden
+        table, forbidden = self._on_finest(state.weights.total.reshape(-1, self.num_actions)), state.memory.forbidden
         return masked(table, None if forbidden is None else ~forbidden).ravel()
-
-
-def _mix(vector: Vector, rows_at: Any) -> jax.Array:
-    """φᵀW, [A], from the rows of W that belong to the slots."""
-    return sum_slots(rows_at(vector) * vector.values[:, None])
 
 
 def _widened(bounds: jax.Array, transition: Transition) -> jax.Array:

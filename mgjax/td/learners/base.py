@@ -78,6 +78,10 @@ class Learner:
         """What `Simulator.sizes` has to agree with."""
         return {"states": self.features.num_states, "models": 1}
 
+    def _odds(self, state: Any, observation: Any, allowed: Any) -> jax.Array:
+        """`action_probabilities`, which a learner that acts defines, times any positive number."""
+        return self.action_probabilities(state, observation, allowed)  # type: ignore[attr-defined]
+
     def _level(self, state: Any) -> jax.Array:
         """Which of a simulator's models it is learning from."""
         return jnp.zeros((), jnp.int32)

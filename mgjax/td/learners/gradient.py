@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mgjax._jax.pytree import assign, pytree
-from mgjax.td._vectors import Sum
+from mgjax._jax.pytree import assign, pytree, replaced
+from mgjax._sparse.layouts import sum_slots
+from mgjax.td._vectors import Sum, Vector
 from mgjax.td.learners.base import State, follow_trace
 from mgjax.td.learners.linear import LinearLearner
 from mgjax.td.transition import Transition
@@ -44,20 +45,36 @@ class TDC(LinearLearner):
         second = None if correction_step_size is None else self._read_step_size(correction_step_size)
         assign(self, correction_step_size=second)
 
-    def _memory(self, weights: jax.Array) -> Sum:
-        return Sum.of(jnp.zeros_like(weights))
+    def _initial(self, weights: jax.Array) -> State:
+        """θ and w lie side by side in one table. XLA would copy two tables that each step reads crosswise."""
+        state = LinearLearner._initial(self, weights)
+        both = jnp.stack([state.weights.total, jnp.zeros_like(state.weights.total)], axis=1)
+        return replaced(state, weights=Sum.of(both.ravel()))
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
-        error, second = state.temporal_difference(here, after, transition), state.memory
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        correction = (transition.discount - (0 if trace is None else trace.decay)) * second.dot(direction)
+        (value, mean_error), (next_value, _), (_, along_trace) = (
+            sum_slots(state.weights.rows_at(vector, 2) * vector.values[:, None])
+            for vector in (here, after, direction)
+        )
+        error = transition.temporal_difference(value, next_value)
+        correction = (transition.discount - (0 if trace is None else trace.decay)) * along_trace
 
-        def stepped(vector: Any, step_size: Any = None) -> Any:
-            return vector * self._steps(state, vector, step_size)
+        def rows(vector: Vector, first: Any, second: Any) -> Vector:
+            steps = self._steps(state, vector), self._steps(state, vector, self.correction_step_size)
+            pairs = jnp.stack([vector.values * steps[0] * first, vector.values * steps[1] * second], axis=1)
+            return replaced(vector, values=pairs)
 
-        weights = state.weights.add(stepped(direction) * error, stepped(after), -correction)
-        rate = self.correction_step_size
-        second = second.add(stepped(direction, rate) * error, stepped(here, rate), -second.dot(here))
-        return State(weights, trace, state.step + 1, second)
+        weights = state.weights
+        if trace is None:
+            weighted_error = error * (1 if transition.ratio is None else transition.ratio)
+            change = rows(here, weighted_error, weighted_error - mean_error) + rows(after, -correction, 0)
+        else:
+            weights = weights.add_rows(direction, rows(direction, error, error).values)
+            change = rows(here, 0, -mean_error) + rows(after, -correction, 0)
+        return State(weights.add_rows(change, change.values), trace, state.step + 1)
+
+    def estimate(self, state: State) -> jax.Array:
+        return self._on_finest(state.weights.total[::2])

@@ -58,11 +58,13 @@ class LinearLearner(Learner):
 
     def _initial(self, weights: jax.Array) -> State:
         weights = weights if self.levels is None else self.levels.embed(weights)
-        return State.initial(weights, self.trace_decay, self._memory(weights))
+        return State.initial(weights.ravel(), self.trace_decay, self._memory(weights))
 
     def init(self, weights: Any = None) -> State:
         return self._initial(self._read_weights(weights))
 
     def estimate(self, state: State) -> jax.Array:
-        total = state.weights.total
-        return total if self.levels is None else self.levels.interpolate(total)
+        return self._on_finest(state.weights.total)
+
+    def _on_finest(self, weights: jax.Array) -> jax.Array:
+        return weights if self.levels is None else self.levels.interpolate(weights)

@@ -105,7 +105,7 @@ class WorldSimulator(Simulator):
         if self.policy is not None:
             return self.policy.choose(drawn, observation, allowed)
         assert agent is not None
-        return pick(agent.learner.action_probabilities(agent.state, observation, allowed), drawn), None, True
+        return pick(agent.learner._odds(agent.state, observation, allowed), drawn), None, True
 
     def step(self, state: _State, drawn: Any, agent: Agent | None) -> tuple[_State, Transition]:
         if self.policy is None and not hasattr(agent and agent.learner, "action_probabilities"):

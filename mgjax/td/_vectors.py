@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mgjax._jax.batching import unless_batched
@@ -21,6 +22,14 @@ def rows(table: jax.Array, indices: Any, axis: int = 0) -> jax.Array:
     """`table[indices]` along `axis`, for indices known to be in range."""
     where = (slice(None),) * axis + (indices,)
     return table.at[where].get(**_IN_RANGE)
+
+
+def computed_once(number: jax.Array) -> jax.Array:
+    """The same scalar, as a sum, which XLA does not fuse with its users.
+
+    Fused into a pass over the weights, whatever it reads of them would have to be copied first.
+    """
+    return sum_slots(jnp.where(np.array([True, False]), number, 0))
 
 
 def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
@@ -67,7 +76,7 @@ _kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _scatter_kahan)
 class Vector:
     """A vector as `values` in slots. A slot's place is in `indices`, where repeats add up.
 
-    Without indices the vector is dense. A padding slot has the value 0. 
+    Without indices the vector is dense. A padding slot has the value 0.
     """
 
     indices: jax.Array | None
@@ -163,20 +172,23 @@ class Sum:
         in place: it joins the remainders, and only those of the active slots are carried over.
         """
         if vector.indices is None and active is not None and active.indices is not None:
-            parts = lax.dynamic_update_slice(self.parts, self.parts[1:] + vector.values, (1, 0))
-            extra = jnp.zeros_like(active.values) if amount is None else active.values * amount
-            return Sum(parts)._add((active.indices,), extra)
+            # The product with 0 makes this write wait for every read, or XLA would copy the table.
+            extra = 0 * active.pick(vector.values) + (0 if amount is None else active.values * amount)
+            parts = self._add((active.indices,), extra).parts
+            return Sum(lax.dynamic_update_slice(parts, parts[1:] + vector.values, (1, 0)))
         if active is not None and amount is not None:
             vector = vector + active * amount
         return self._add((vector.indices,), vector.values)
 
-    def rows_at(self, vector: Vector, width: int) -> jax.Array:
-        """`at`, [slots, width], for a flat table with rows of this width."""
-        return Sum(self.parts.reshape(2, -1, width)).at(vector)
+    def mix_rows(self, vector: Vector, width: int) -> jax.Array:
+        """`vector @ table`, [width], for a flat table with rows of this width."""
+        return sum_slots(Sum(self.parts.reshape(2, -1, width)).at(vector) * vector.values[:, None])
 
     def add_rows(self, vector: Vector, rows: jax.Array) -> "Sum":
         """Add a row to such a table for each slot of `vector`. One write for a row is faster than several."""
-        return Sum(Sum(self.parts.reshape(2, -1, rows.shape[1]))._add((vector.indices,), rows).parts.reshape(2, -1))
+        return Sum(
+            Sum(self.parts.reshape(2, -1, rows.shape[1]))._add((vector.indices,), rows).parts.reshape(2, -1)
+        )
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":
         """Add an outer product to a matrix. `left` is sparse wherever `right` is."""

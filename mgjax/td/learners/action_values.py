@@ -10,9 +10,8 @@ from jax import lax
 
 from mgjax._jax.pytree import assign, pytree, replaced, static
 from mgjax._limits import check_index_range
-from mgjax._sparse.layouts import sum_slots
 from mgjax.td._arguments import put, read_count, read_step_size, step_size_at
-from mgjax.td._vectors import Vector
+from mgjax.td._vectors import Vector, computed_once
 from mgjax.td.features import Tabular, read_index
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace
@@ -90,8 +89,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         return replaced(state, memory=_Memory(visits, bounds, forbidden))
 
     def _values(self, state: State, observation: Any) -> jax.Array:
-        vector = self.basis(observation)
-        return sum_slots(state.weights.rows_at(vector, self.num_actions) * vector.values[:, None])
+        return state.weights.mix_rows(self.basis(observation), self.num_actions)
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
@@ -117,6 +115,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         error = one * transition.temporal_difference(value, next_value)
 
         rows = jnp.where(taken, own[:, None], 0) + shared[:, None]
+        error = error if state.trace is None else computed_once(error)
         change = replaced(entries, values=own) if self.levels is None else self._entries(here, rows, 0)
         trace = state.trace and replaced(state.trace, decay=self._decay(state.trace.decay, greedy))
         on_policy = replaced(transition, ratio=None)
@@ -124,9 +123,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         if self.step_size is not None:
             error *= step_size_at(self.step_size, state.step)
         elif trace is not None:
-            error /= jnp.maximum(
-                1, entries.dot(direction.values)
-            )
+            error /= jnp.maximum(1, entries.dot(direction.values))
         elif self.levels is not None:
             error /= jnp.maximum(1, ((own + shared) * self.levels.entries_at(here, here)).sum())
 
@@ -160,7 +157,10 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         return scale * own * unit, scale * shared * unit, abs(unit) * visit * total
 
     def estimate(self, state: State) -> jax.Array:
-        table, forbidden = self._on_finest(state.weights.total.reshape(-1, self.num_actions)), state.memory.forbidden
+        table, forbidden = (
+            self._on_finest(state.weights.total.reshape(-1, self.num_actions)),
+            state.memory.forbidden,
+        )
         return masked(table, None if forbidden is None else ~forbidden).ravel()
 
 

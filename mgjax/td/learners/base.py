@@ -9,7 +9,7 @@ import numpy as np
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import is_traced, pytree
 from mgjax.td._arguments import read_floats, read_scalar
-from mgjax.td._vectors import Sum, Vector, dense
+from mgjax.td._vectors import Sum, Vector, computed_once, dense
 from mgjax.td.features import Features
 from mgjax.td.transition import Transition, check_states
 
@@ -139,7 +139,8 @@ class State:
         return State(Sum.of(weights), trace, jnp.zeros((), jnp.int32), memory)
 
     def temporal_difference(self, here: Vector, after: Vector, transition: Transition) -> jax.Array:
-        return transition.temporal_difference(self.weights.dot(here), self.weights.dot(after))
+        error = transition.temporal_difference(self.weights.dot(here), self.weights.dot(after))
+        return error if self.trace is None else computed_once(error)
 
 
 def read_trace_decay(trace_decay: Any) -> jax.Array | None:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.pytree import assign, pytree, replaced
-from mgjax._sparse.layouts import sum_slots
 from mgjax.td._vectors import Sum, Vector
 from mgjax.td.learners.base import State, follow_trace
 from mgjax.td.learners.linear import LinearLearner
@@ -56,8 +55,7 @@ class TDC(LinearLearner):
         here, after = self.basis.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
         (value, mean_error), (next_value, _), (_, along_trace) = (
-            sum_slots(state.weights.rows_at(vector, 2) * vector.values[:, None])
-            for vector in (here, after, direction)
+            state.weights.mix_rows(vector, 2) for vector in (here, after, direction)
         )
         error = transition.temporal_difference(value, next_value)
         correction = (transition.discount - (0 if trace is None else trace.decay)) * along_trace

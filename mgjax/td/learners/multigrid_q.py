@@ -14,7 +14,7 @@ from mgjax._models.mdp import MDP
 from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put, read_count, read_floats, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
-from mgjax.td._vectors import Sum, Vector, rows
+from mgjax.td._vectors import Sum, Vector, computed_once, rows
 from mgjax.td.features import padded_rows, read_index, tabular
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace, read_trace_decay
@@ -199,6 +199,7 @@ class MultigridQ(ActingLearner):
         here = Vector((index * self.num_actions + action)[None], (one * also_one)[None], size)
         best = self._values(state, transition.next_observation).max()
         error = transition.temporal_difference(state.weights.dot(here), best)
+        error = error if state.trace is None else computed_once(error)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, replaced(transition, ratio=None))
         weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error), here)
         return self._refine_if_due(State(weights, trace, state.step + 1, state.memory))

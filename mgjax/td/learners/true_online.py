@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.pytree import pytree
-from mgjax.td._vectors import Vector, dense
+from mgjax.td._vectors import Vector, computed_once, dense
 from mgjax.td.learners.base import State, Trace, next_decay, weighted
 from mgjax.td.learners.linear import LinearLearner
 from mgjax.td.transition import Transition
@@ -58,11 +58,13 @@ def true_online_step(
     With `max_feedback`, λ is lowered for this step if |ρλγ·zᵀφ(s)| would be larger.
     """
     value, next_value = state.weights.dot(here), state.weights.dot(after)
+    if state.trace is not None:
+        value, next_value = computed_once(value), computed_once(next_value)
     error, move = transition.temporal_difference(value, next_value), weighted(here * steps, transition)
     if state.trace is None:
         return State(state.weights.add(move * error), None, state.step + 1, state.memory)
     decay = state.trace.decay * (1 if transition.ratio is None else transition.ratio)
-    overlap = here.dot(state.trace.values)
+    overlap = computed_once(here.dot(state.trace.values))
     if max_feedback is not None:
         decay /= jnp.maximum(1, abs(decay * overlap) / max_feedback)
     trace = (move * (1 - decay * overlap)).add_to(decay * state.trace.values)

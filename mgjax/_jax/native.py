@@ -42,7 +42,7 @@ _COMPUTING = {
     *("ceil", "cos", "exp", "floor", "log", "logistic", "pow", "round", "rsqrt", "sin", "sqrt", "tanh"),
     *("and", "eq", "ge", "gt", "is_finite", "le", "lt", "ne", "not", "or", "select_n"),
     *("shift_left", "shift_right_logical"),
-    *("concatenate", "convert_element_type", "iota", "stack", "transpose", "unstack"),
+    *("concatenate", "convert_element_type", "iota", "pad", "stack", "transpose", "unstack"),
     *("reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
 }
 

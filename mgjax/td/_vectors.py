@@ -15,6 +15,7 @@ from mgjax._sparse.layouts import FUSED_SLOTS, row, sum_slots
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4
+_LANES = 16
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -157,7 +158,10 @@ class Sum:
         return parts[0] + parts[1]
 
     def dot(self, vector: Vector) -> jax.Array:
-        return (self.at(vector) * vector.values).sum()
+        terms = self.at(vector) * vector.values
+        if len(terms) > 4 * _LANES:  # A plain sum is one chain of additions, which cannot be vectorised.
+            terms = sum_slots(jnp.pad(terms, (0, -len(terms) % _LANES)).reshape(-1, _LANES))
+        return terms.sum()
 
     def left_product(self, vector: jax.Array) -> jax.Array:
         """`vector @ matrix` for the rounded sum. A native loop would copy the matrix for a `matmul`."""
@@ -173,12 +177,16 @@ class Sum:
         """
         if vector.indices is None and active is not None and active.indices is not None:
             # The product with 0 makes this write wait for every read, or XLA would copy the table.
-            extra = 0 * active.pick(vector.values) + (0 if amount is None else active.values * amount)
-            parts = self._add((active.indices,), extra).parts
-            return Sum(lax.dynamic_update_slice(parts, parts[1:] + vector.values, (1, 0)))
+            extra = 0 * vector.values[0] + active.values * (0 if amount is None else amount)
+            return self._add((active.indices,), extra).add_uncarried(vector.values)
         if active is not None and amount is not None:
             vector = vector + active * amount
         return self._add((vector.indices,), vector.values)
+
+    def add_uncarried(self, values: jax.Array, start: int = 0) -> "Sum":
+        """Add to the remainders from `start` on, in place. A later `add` at a slot carries it over."""
+        remainders = self.parts[1:, start : start + len(values)] + values
+        return Sum(lax.dynamic_update_slice(self.parts, remainders, (1, start)))
 
     def mix_rows(self, vector: Vector, width: int) -> jax.Array:
         """`vector @ table`, [width], for a flat table with rows of this width."""

@@ -115,7 +115,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         error = one * transition.temporal_difference(value, next_value)
 
         rows = jnp.where(taken, own[:, None], 0) + shared[:, None]
-        error = error if state.trace is None else computed_once(error)
+        error = computed_once(error)
         change = replaced(entries, values=own) if self.levels is None else self._entries(here, rows, 0)
         trace = state.trace and replaced(state.trace, decay=self._decay(state.trace.decay, greedy))
         on_policy = replaced(transition, ratio=None)

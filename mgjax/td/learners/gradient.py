@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.pytree import assign, pytree, replaced
-from mgjax.td._vectors import Sum, Vector
+from mgjax.td._vectors import Sum, Vector, computed_once, dense
 from mgjax.td.learners.base import State, follow_trace
 from mgjax.td.learners.linear import LinearLearner
 from mgjax.td.transition import Transition
@@ -45,34 +45,45 @@ class TDC(LinearLearner):
         assign(self, correction_step_size=second)
 
     def _initial(self, weights: jax.Array) -> State:
-        """θ and w lie side by side in one table. XLA would copy two tables that each step reads crosswise."""
+        """w follows θ in one table. XLA would copy two tables that each step reads crosswise."""
         state = LinearLearner._initial(self, weights)
-        both = jnp.stack([state.weights.total, jnp.zeros_like(state.weights.total)], axis=1)
-        return replaced(state, weights=Sum.of(both.ravel()))
+        return replaced(state, weights=Sum.of(jnp.pad(state.weights.total, (0, self.basis.num_features))))
 
     @jax.jit
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
-        (value, mean_error), (next_value, _), (_, along_trace) = (
-            state.weights.mix_rows(vector, 2) for vector in (here, after, direction)
-        )
-        error = transition.temporal_difference(value, next_value)
-        correction = (transition.discount - (0 if trace is None else trace.decay)) * along_trace
+        weights, size = state.weights, here.size
 
-        def rows(vector: Vector, first: Any, second: Any) -> Vector:
-            steps = self._steps(state, vector), self._steps(state, vector, self.correction_step_size)
-            pairs = jnp.stack([vector.values * steps[0] * first, vector.values * steps[1] * second], axis=1)
-            return replaced(vector, values=pairs)
+        def dot(vector: Vector, half: int) -> jax.Array:
+            if vector.indices is None:
+                return Sum(weights.parts[:, half * size : (half + 1) * size]).dot(vector)
+            return weights.dot(replaced(vector, indices=vector.indices + half * size))
 
-        weights = state.weights
+        error = transition.temporal_difference(dot(here, 0), dot(after, 0))
+        error = error if trace is None else computed_once(error)
+        correction = (transition.discount - (0 if trace is None else trace.decay)) * dot(direction, 1)
+
+        def move(vector: Vector, half: int, amount: Any) -> Vector:
+            """A step along `vector` for θ (0) or w (1)."""
+            return vector * (self._steps(state, vector, self.correction_step_size if half else None) * amount)
+
+        def placed(vector: Vector, half: int) -> Vector:
+            if vector.indices is None:
+                return dense(jnp.pad(vector.values, (half * size, size - half * size)))
+            return Vector(vector.indices + half * size, vector.values, 2 * size)
+
         if trace is None:
-            weighted_error = error * (1 if transition.ratio is None else transition.ratio)
-            change = rows(here, weighted_error, weighted_error - mean_error) + rows(after, -correction, 0)
+            error *= 1 if transition.ratio is None else transition.ratio
+            first = move(here, 0, error) + move(after, 0, -correction)
+            weights = weights.add(placed(first, 0) + placed(move(here, 1, error - dot(here, 1)), 1))
         else:
-            weights = weights.add_rows(direction, rows(direction, error, error).values)
-            change = rows(here, 0, -mean_error) + rows(after, -correction, 0)
-        return State(weights.add_rows(change, change.values), trace, state.step + 1)
+            # The product with 0 makes the first write wait for the error's reads.
+            first = move(after, 0, 0 * error - correction)
+            weights = weights.add(placed(first, 0) + placed(move(here, 1, -dot(here, 1)), 1))
+            for half in 0, 1:
+                weights = weights.add_uncarried(move(direction, half, error).values, half * size)
+        return State(weights, trace, state.step + 1)
 
     def estimate(self, state: State) -> jax.Array:
-        return self._on_finest(state.weights.total[::2])
+        return self._on_finest(state.weights.total[: self.basis.num_features])

@@ -1,10 +1,11 @@
 """Redraw the figures of both papers, and write their numbers beside ours."""
 
 from experiments.common import parse_arguments
-from experiments.papers import control, evaluation, grids, learning, multigrid_q
+from experiments.papers import control, evaluation, grids, learning, multigrid_q, q_untuned
 
 PARTS = {
-    module.__name__.split(".")[-1]: module for module in (evaluation, grids, control, learning, multigrid_q)
+    module.__name__.split(".")[-1]: module
+    for module in (evaluation, grids, control, learning, multigrid_q, q_untuned)
 }
 
 

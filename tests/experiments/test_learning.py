@@ -1,9 +1,10 @@
 """The learning examples, run small, and the published figures that are quick to reach."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-from experiments.examples import step_size_sweep
+from experiments.examples import learning_with_actions, step_size_sweep
 from experiments.papers import learning, multigrid_q
 from mgjax import problems, td
 
@@ -12,6 +13,12 @@ def test_step_size_sweep(tmp_path):
     best = step_size_sweep.main(tmp_path, quick=True)
     assert best["multigrid TD, untuned"] < best["TD(0)"]
     assert (tmp_path / "step_size_sweep.png").exists()
+
+
+def test_the_19_state_walk_is_learned_best_with_a_middling_trace():
+    """Figure 12.8 of Sutton and Barto (2018) has its least error, about 0.25, near λ = 0.8."""
+    best = learning_with_actions.walk(plt.figure().gca(), 50)
+    assert best[0.8] == pytest.approx(0.25, abs=0.02) and best[0.8] < min(best[0], best[1]) - 0.03
 
 
 def test_mountain_car_matches_monte_carlo_returns(tmp_path):

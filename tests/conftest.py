@@ -1,6 +1,7 @@
 import jax
 import pytest
 
+from mgjax._jax import platforms
 from mgjax._jax.pytree import replaced
 
 
@@ -39,3 +40,15 @@ def quick_compilation(request):
 @pytest.fixture
 def optimised():
     """Compile as users do."""
+
+
+@pytest.fixture
+def parallel_form(monkeypatch):
+    """Returns a switch to the form that a GPU runs."""
+
+    def switch():
+        monkeypatch.setattr(platforms, "SERIAL", "tpu")
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()

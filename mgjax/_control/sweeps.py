@@ -12,7 +12,7 @@ from jax import lax
 
 from mgjax._control.bellman import LEAST_DIAGONAL, Bellman, highest, maximum
 from mgjax._control.driver import Progress, Step
-from mgjax._jax.forms import namespace, repeat, while_loop
+from mgjax._jax.forms import namespace, repeat, while_loop, while_loop_in_strides
 from mgjax._jax.precise import exact
 from mgjax._jax.programs import in_float64
 from mgjax._jax.pytree import pytree, replaced, static
@@ -89,7 +89,8 @@ def _iterate(method: Sweeps, problem: Bellman, allowed: Any, budget: Any) -> tup
         return correction, state[1] + 1, (abs(change) > allowed).any()
 
     start = xp.zeros_like(allowed), xp.int32(0), xp.asarray(True)
-    return while_loop(lambda state: state[2] & (state[1] < budget), iterate, start)[:2]
+    loop = while_loop if method.gauss_seidel else while_loop_in_strides
+    return loop(lambda state: state[2] & (state[1] < budget), iterate, start)[:2]
 
 
 def _gauss_seidel(problem: Bellman) -> Any:

@@ -121,7 +121,6 @@ def differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -
     return wrapped
 
 
-def in_turn(function: Callable[..., Any], on_cpu: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """`function`, which on the CPU takes the members of a batch in turn, in the form `on_cpu` if given."""
-    serial = differentiated_as(function, jax.custom_batching.sequential_vmap(on_cpu or function))
-    return lambda *arguments: lax.platform_dependent(*arguments, cpu=serial, default=function)
+def in_turn(function: Callable[..., Any], form: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """`function`, which takes the members of a batch in turn, in another `form` if one is given."""
+    return differentiated_as(function, jax.custom_batching.sequential_vmap(form or function))

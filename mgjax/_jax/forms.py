@@ -5,6 +5,7 @@ Given NumPy arrays, these are Python's own loops and branches. Given JAX arrays,
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -13,8 +14,10 @@ import numpy as np
 from jax import lax
 
 from mgjax._jax.batching import batch_any, in_batch
+from mgjax._jax.platforms import by_platform
 
 T = TypeVar("T")
+STRIDE = 16
 _HOST_TYPES = (np.ndarray, np.generic, int, float)
 
 
@@ -46,9 +49,20 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T,
     return state
 
 
-def repeat(count: Any, step: Callable[[Any, T], T], state: T) -> T:
-    """`lax.fori_loop` from 0."""
-    if on_device(state):
+def while_loop_in_strides(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """`while_loop` for a cheap step. A GPU asks the host only every `STRIDE` steps, and undoes extras."""
+    if not on_device(state):
+        return while_loop(unfinished, step, state)
+
+    def stride(state: T) -> T:
+        return repeat(STRIDE, lambda _, state: select(unfinished(state), step(state), state), state)
+
+    return by_platform(partial(while_loop, unfinished, step), partial(while_loop, unfinished, stride), state)
+
+
+def repeat(count: Any, step: Callable[[Any, T], T], state: T, unrolled: bool = False) -> T:
+    """`lax.fori_loop` from 0. An `unrolled` one is written out, and `step` gets Python's integers."""
+    if on_device(state) and not unrolled:
         return lax.fori_loop(0, count, step, state)
     for index in range(count):
         state = step(index, state)

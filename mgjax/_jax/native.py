@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from mgjax._jax import platforms
 from mgjax._jax.batching import in_turn
 from mgjax._jax.programs import body_of
 
@@ -24,6 +25,8 @@ MAX_OPERAND = 4095
 MAX_WORK = 16384
 # Entering a native loop costs about as much as this many dispatched steps save.
 MIN_LENGTH = 32
+# On a GPU a loop's counter and its copies are kernels too, so this many steps share them.
+UNROLLED = 8
 
 _NESTING = {
     "jit",
@@ -35,7 +38,15 @@ _NESTING = {
     "scan",
     "while",
 }
-_READING = {"broadcast_in_dim", "dynamic_slice", "gather", "slice", "squeeze", "stop_gradient"}
+_READING = {
+    "broadcast_in_dim",
+    "dynamic_slice",
+    "gather",
+    "slice",
+    "squeeze",
+    "stop_gradient",
+    "platform_index",
+}
 _COMPUTING = {
     *("abs", "add", "clamp", "div", "max", "min", "mul", "neg", "rem", "sign", "sub"),
     *("integer_pow", "reduce_precision", "square"),
@@ -52,8 +63,8 @@ def equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
         inners = [*jax.extend.core.jaxprs_in_params(equation.params), *body_of(equation)]
-        if platforms := equation.params.get("branches_platforms"):
-            on_cpu = [names is None or "cpu" in names for names in platforms]
+        if branches := equation.params.get("branches_platforms"):
+            on_cpu = [names is None or "cpu" in names for names in branches]
             inners = [inners[on_cpu.index(True)]]
         for inner in inners:
             yield from equations(inner)
@@ -115,7 +126,17 @@ def _loop(loop: Callable[..., Any], worthwhile: bool, *arguments: Any) -> Any:
             set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
         )[0]
 
-    results = in_turn(plain, marked)(*operands) if worthwhile and _is_small(jaxpr) else plain(*operands)
+    def unrolled(*operands: Any) -> list[Any]:
+        equations = [
+            each.replace(params=each.params | {"unroll": UNROLLED}) if each.primitive is lax.scan_p else each
+            for each in jaxpr.eqns
+        ]
+        return jax.core.eval_jaxpr(
+            jaxpr.replace(eqns=equations), operands[:num_constants], *operands[num_constants:]
+        )
+
+    serial = in_turn(plain, marked) if worthwhile and _is_small(jaxpr) else plain
+    results = platforms.by_platform(serial, unrolled, *operands)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

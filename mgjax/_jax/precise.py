@@ -11,7 +11,8 @@ from jax import lax
 from jax.tree_util import Partial
 
 from mgjax._jax.forms import from_halves, on_device, to_halves
-from mgjax._jax.programs import compiled, default_platform, detached, float_dtype, in_float64, on_host, put
+from mgjax._jax.platforms import default_platform
+from mgjax._jax.programs import compiled, detached, float_dtype, in_float64, on_host, put
 from mgjax._jax.pytree import Stored, assemble, is_stored, is_traced, register
 
 

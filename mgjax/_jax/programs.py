@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from mgjax._jax import platforms
 from mgjax._jax.batching import batch_any, in_batch, vmap_in_parts
 from mgjax._jax.forms import from_halves, select, to_halves
 from mgjax._jax.pytree import is_stored, is_traced, present_leaves, pytree, static
@@ -33,18 +34,17 @@ def float_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def default_platform() -> str:
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
-
-
 def suits_host(tree: Any) -> bool:
     """Whether the arrays are concrete and on one CPU, where NumPy answers before a compiler could."""
     arrays = [leaf for leaf in present_leaves(tree) if isinstance(leaf, jax.Array)]
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         return False
     devices = set().union(*(array.devices() for array in arrays))
-    return [device.platform for device in devices] == ["cpu"] if devices else default_platform() == "cpu"
+    return (
+        [device.platform for device in devices] == ["cpu"]
+        if devices
+        else platforms.default_platform() == "cpu"
+    )
 
 
 def put(tree: Any, beside: Any = None) -> Any:
@@ -94,7 +94,7 @@ def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
 def in_float64(function: Callable[..., Any], *arguments: Any, in_parts: bool = False) -> Any:
     """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes.
 
-    With `in_parts`, a large batch is taken a part at a time, so that an iteration's arrays stay in the cache.
+    With `in_parts`, a CPU takes a large batch a part at a time, so that its arrays stay in the cache.
     """
     if not is_traced(arguments):
         with jax.enable_x64(True), jax.core.eval_context():
@@ -111,7 +111,9 @@ def in_float64(function: Callable[..., Any], *arguments: Any, in_parts: bool = F
     program = _program(function, tree, types)
     with jax.enable_x64(True):
         structure = jax.tree.structure(program.trace(*types).out_info)
-    return jax.tree.unflatten(structure, _primitive.bind(*leaves, function=program, in_parts=in_parts))
+    return jax.tree.unflatten(
+        structure, _primitive.bind(*leaves, function=program, serial=program if in_parts else None)
+    )
 
 
 @pytree
@@ -170,27 +172,29 @@ def _batched(function: Any, axes: tuple[int | None, ...], shapes: Any, in_parts:
 
 
 @_primitive.def_impl
-def _run(*leaves: jax.Array, function: Any, **_: Any) -> list[jax.Array]:
+def _run(*leaves: jax.Array, function: Any, serial: Any) -> list[jax.Array]:
     with jax.enable_x64(True):
-        return jax.tree.leaves(function(*leaves))
+        return jax.tree.leaves((function if platforms.is_parallel(leaves) else serial or function)(*leaves))
 
 
 @_primitive.def_abstract_eval
-def _types(*types: Any, function: Any, **_: Any) -> list[Any]:
+def _types(*types: Any, function: Any, serial: Any) -> list[Any]:
+    # Both forms have the same types, so the one that will most likely be compiled is traced.
     with jax.enable_x64(True):
-        return function.trace(*types).jaxpr.out_avals
+        return (function if platforms.is_parallel() else serial or function).trace(*types).jaxpr.out_avals
 
 
-def _lower(context: Any, *operands: Any, function: Any, **_: Any) -> Any:
+def _lower(context: Any, *operands: Any, function: Any, serial: Any) -> Any:
+    is_serial = serial is not None and tuple(context.module_context.platforms) == (platforms.SERIAL,)
     with jax.enable_x64(True):
-        return mlir.lower_fun(functools.partial(_run, function=function))(context, *operands)
+        run = functools.partial(_run, function=serial if is_serial else function, serial=None)
+        return mlir.lower_fun(run)(context, *operands)
 
 
-def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any, in_parts: bool) -> Any:
+def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any, serial: Any) -> Any:
+    batch = tuple(axes), tuple(map(np.shape, leaves))
     results = _primitive.bind(
-        *leaves,
-        function=_batched(function, tuple(axes), tuple(map(np.shape, leaves)), in_parts),
-        in_parts=in_parts,
+        *leaves, function=_batched(function, *batch, False), serial=serial and _batched(serial, *batch, True)
     )
     return results, [0] * len(results)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mgjax._jax.platforms import is_parallel
 from mgjax._jax.pytree import astype, pytree, replaced, static
 from mgjax._limits import check_memory
 from mgjax._linear.solvers import Direct, Iterative, Solver
@@ -43,7 +44,7 @@ class Recipe:
                 f"solve is {MAX_DENSE_SOLVE:,}. Close over the model in place of passing it as an argument, "
                 "or call build_hierarchy once, outside jit and vmap, and pass that."
             )
-        return cls(following_hierarchy(dynamics), dynamics.horizon, rescued)
+        return cls(following_hierarchy(dynamics, is_parallel(dynamics)), dynamics.horizon, rescued)
 
     @property
     def dtype(self) -> Any:

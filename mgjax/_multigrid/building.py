@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from mgjax._coarsening import transfers
 from mgjax._coarsening.default import PLACEHOLDER, Plan
 from mgjax._graphs.reachability import closed_states
+from mgjax._jax.platforms import is_parallel
 from mgjax._jax.precise import exact
 from mgjax._jax.programs import float_dtype, on_host, put
 from mgjax._jax.pytree import is_traced
@@ -32,6 +33,8 @@ DEFAULT_CYCLE = Cycle("K", 2, 4)
 # Each level costs compilation, so a hierarchy for the device has few.
 DEVICE_PLAN = Plan(coarsest_size=64, least_eliminated=0.2, reduction=2.2, reusable=True)
 LARGE_MODEL = 30_000
+# On a GPU a dense inverse of this size is one kernel, and quicker than the launches of another level.
+GPU_COARSEST_SIZE = 4096
 # Where the thesis's coarsenings stop if `max_levels` does not say.
 CLASSICAL_COARSEST_SIZE = 16
 # The leak to coarsen by when the discount is traced.
@@ -46,6 +49,7 @@ def build_hierarchy(
     smoother: Smoother | None = None,
     cycle: Cycle | None = None,
     form: Literal["direct", "least-squares", "kaczmarz"] = "direct",
+    platform: Literal["cpu", "gpu"] | None = None,
 ) -> Hierarchy:
     """Coarsen I - γP, once, on the host.
 
@@ -58,8 +62,10 @@ def build_hierarchy(
             `RugeStuben()`, `StrictAggregation()`, or a sequence of interpolators [fine, coarse].
         max_levels: counts the finest.
         smoother: `Jacobi()` by default, and `GaussSeidel()` with another coarsening.
-        cycle: `Cycle("K", 3, 3)` by default, and `Cycle("V", 1, 1)` with another coarsening.
+        cycle: `Cycle("K", 2, 4)` by default, and `Cycle("V", 1, 1)` with another coarsening.
         form: coarsen A, AᵀA or AAᵀ, as in section 4.1.4 of Ziv (2004).
+        platform: what to shape it for; by default, where the model is. One for a GPU has fewer levels,
+            and its cycle launches few kernels. Either runs anywhere.
     """
     require_mrp(mrp)
     if is_traced(mrp.dynamics):
@@ -74,11 +80,16 @@ def build_hierarchy(
         raise ValueError(
             f"form={form!r} gives no chain to aggregate. Choose a coarsening, such as RugeStuben()."
         )
+    if platform not in (None, "cpu", "gpu", "cuda", "rocm", "tpu"):
+        raise ValueError(f"platform must be 'cpu' or 'gpu', not {platform!r}.")
+    parallel = is_parallel(mrp) if platform is None else platform != "cpu"
     coarsest_size = CLASSICAL_COARSEST_SIZE if max_levels is None and callable(coarsening) else 1
     max_levels = max_levels or DEVICE_PLAN.max_levels
     if coarsening is None:
         return put(
-            following_hierarchy(mrp.dynamics, max_levels, smoother or Jacobi(), cycle or DEFAULT_CYCLE)
+            following_hierarchy(
+                mrp.dynamics, parallel, max_levels, smoother or Jacobi(), cycle or DEFAULT_CYCLE
+            )
         )
 
     if not callable(coarsening):
@@ -91,12 +102,13 @@ def build_hierarchy(
         sides[side] = Matrix.from_scipy(matrix.T, dtype)
         matrix = sp.csr_array(matrix.T @ matrix if side == "before" else matrix @ matrix.T)
     levels = list(galerkin_levels(matrix, coarsening, max_levels, coarsest_size))
-    packed = pack_fixed(levels, smoother or GaussSeidel(), dtype)
+    packed = pack_fixed(levels, smoother or GaussSeidel(), dtype, parallel)
     return put(Hierarchy(packed, sides.get("before"), sides.get("after"), cycle or Cycle()))
 
 
 def following_hierarchy(
     dynamics: Dynamics,
+    parallel: bool,
     max_levels: int = DEVICE_PLAN.max_levels,
     smoother: Smoother = Jacobi(),  # noqa: B008
     cycle: Cycle = DEFAULT_CYCLE,
@@ -123,11 +135,15 @@ def following_hierarchy(
         np.clip(2 ** (operator.size // 320).bit_length() // 2, DEVICE_PLAN.coarsest_size, 512)
     )
     plan = dataclasses.replace(DEVICE_PLAN, max_levels=max_levels, coarsest_size=coarsest_size)
-    if operator.size > LARGE_MODEL:
+    if parallel:
+        plan = dataclasses.replace(
+            plan, coarsest_size=int(np.clip(operator.size // 32, 256, GPU_COARSEST_SIZE))
+        )
+    if operator.size > LARGE_MODEL or parallel:
         plan = dataclasses.replace(plan, reduction=4.0, least_eliminated=0.4)
     levels = on_host(default_levels, operator, plan)
     levels = on_host(refresh, levels, operator) if len(levels) > 1 else levels
-    return Hierarchy(pack_default(levels, smoother, float_dtype()), schedule=cycle, follows=True)
+    return Hierarchy(pack_default(levels, smoother, float_dtype(), parallel), schedule=cycle, follows=True)
 
 
 def _own_operator(dynamics: Dynamics) -> Operator:

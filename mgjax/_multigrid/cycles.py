@@ -107,8 +107,9 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any
             )
             return value, operator.residual(rhs, value)
 
-        # One loop, so that the program holds one product for each level.
-        return repeat(before + bool(restrictor) + after, update, (xp.zeros(rhs.shape, rhs.dtype), rhs))
+        # On a CPU one loop, so that the program holds one product for each level.
+        start = xp.zeros(rhs.shape, rhs.dtype), rhs
+        return repeat(before + bool(restrictor) + after, update, start, level.unrolled)
 
     def correct(depth: int, residual: Any) -> Any:
         level = levels[depth]
@@ -123,7 +124,8 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any
             step = _galerkin_step(level, direction, image, residual) if scaled else 1
             return total + step * direction, residual - step * image
 
-        return repeat(visits[depth - 1], visit, (xp.zeros(residual.shape, residual.dtype), residual))[0]
+        start = xp.zeros(residual.shape, residual.dtype), residual
+        return repeat(visits[depth - 1], visit, start, level.unrolled)[0]
 
     return descend(0, rhs)
 

@@ -50,6 +50,7 @@ class Level:
     galerkin: Galerkin | None = None
     counts: Leaf = None  # the states, the nonzeros and the transfers' nonzeros, without padding
     twice: bool | None = static(default=None)  # whether a K-cycle visits the next level twice, if decided
+    unrolled: bool = static(default=False)  # whether its sweeps and visits are written out, as a GPU wants
 
     @property
     def eliminates(self) -> bool:
@@ -103,4 +104,4 @@ class Level:
         else:
             flows = weights.map(lambda weight, at_row, _: weight * at_row(shares)).values
         coarse = coarser.operator.weights
-        return coarse.with_values(sum_into(coarse.size + 1, self.galerkin.places, flows)[:-1])
+        return coarse.with_values(sum_into(coarse.size, self.galerkin.places, flows))

@@ -23,7 +23,7 @@ def load(target: Padded, operator: Operator) -> Operator:
         matches = layout.slots[:, None] == target.slots[None]
         weights = sum_slots(jnp.where(matches, values.reshape(-1, 1, operator.size), 0)).ravel()
     else:
-        weights = sum_into(target.size + 1, _find(target, layout), values)[:-1]
+        weights = sum_into(target.size, _find(target, layout), values)
     # Dropped entries can strand states that have no leak, and a singular level would give NaN.
     return Operator.from_weights(
         Matrix(target, weights), jnp.maximum(operator.leak, 1e-20 * operator.leak.max())

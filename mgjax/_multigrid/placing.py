@@ -22,10 +22,12 @@ from mgjax._sparse.host import HostMatrix
 from mgjax._sparse.layouts import Padded
 from mgjax._sparse.matrices import Matrix
 from mgjax._sparse.operators import Operator
-from mgjax._sparse.packing import laid_out, locate, pack, room_for, round_up
+from mgjax._sparse.packing import group, laid_out, locate, pack, room_for, round_up, without_scatter
 
 # A level this small costs little, so it is padded further.
 _SMALL_LEVEL = 2048
+# How many smoothed levels a cycle on a GPU may visit, at 100,000 states.
+_MAX_VISITS = 9
 
 
 def _standard_size(size: int) -> int:
@@ -38,13 +40,16 @@ def _padded(vector: np.ndarray, size: int, padding: Any = 0) -> np.ndarray:
     return np.concatenate([vector, np.full(size - vector.size, padding, vector.dtype)])
 
 
-def _selection(columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]) -> Matrix:
-    """The matrix with one entry in each row."""
+def _selection(
+    columns: np.ndarray, values: np.ndarray, shape: tuple[int, int], grouped: bool = False
+) -> Matrix:
+    """The matrix with one entry in each row. If `grouped`, its transpose needs no scatter."""
     none = np.zeros(0, np.int32)
-    return Matrix(
-        Padded(_padded(columns.astype(np.int32), shape[0])[None], none, none, shape),
-        _padded(values, shape[0]),
+    slots, groups = (
+        _padded(columns.astype(np.int32), shape[0])[None],
+        group(columns, shape[1]) if grouped else None,
     )
+    return Matrix(Padded(slots, none, none, shape, column_groups=groups), _padded(values, shape[0]))
 
 
 class _Packed:
@@ -54,7 +59,13 @@ class _Packed:
     """
 
     def __init__(
-        self, level: Level, size: int, smoother: Smoother, coarse: np.ndarray | None, cheap: bool = False
+        self,
+        level: Level,
+        size: int,
+        smoother: Smoother,
+        coarse: np.ndarray | None,
+        parallel: bool,
+        cheap: bool = False,
     ) -> None:
         operator, weights = level.operator, level.operator.weights.to_scipy().sorted_indices()
         self.weights = sp.csr_array(
@@ -63,13 +74,18 @@ class _Packed:
         )
         reverse = with_data(self.weights, np.arange(weights.nnz, dtype=np.int32)).T.tocsr()
         # With the same sizes both ways, the transposed cycle shares the forward one's kernels.
-        room = room_for(self.weights, reverse)
+        room = room_for(self.weights, reverse, parallel=parallel)
         if cheap and not room.overflow:
             room = room._replace(width=max(room.width, 12))
         (layout, self.places), (reverse_layout, reverse_places) = (
             pack(self.weights, room),
             pack(reverse, room),
         )
+        if parallel:
+            layout, reverse_layout = (
+                without_scatter(each, np.count_nonzero(places >= each.slots.size))
+                for each, places in ((layout, self.places), (reverse_layout, reverse_places))
+            )
         matrix = Matrix(layout, laid_out(layout.size, self.places, weights.data))
         operator = Operator(matrix, _padded(operator.leak, size, 1), _padded(operator.diagonal, size, 1))
         if isinstance(level.relax, FineRelaxation):
@@ -85,6 +101,7 @@ class _Packed:
             occupancy=None if level.occupancy is None else _padded(level.occupancy, size),
             reversal=Reversal(reverse_layout, sources, relaxations[1]),
             counts=np.array([level.operator.size, level.work, transfers], np.int32),
+            unrolled=parallel,
         )
 
     def with_inverse(self) -> Level:
@@ -92,22 +109,33 @@ class _Packed:
         return replaced(self.level, inverse=invert_for_device(operator, np.float64))
 
 
-def pack_default(levels: Sequence[Level], smoother: Smoother, dtype: Any) -> tuple[Level, ...]:
+def pack_default(
+    levels: Sequence[Level], smoother: Smoother, dtype: Any, parallel: bool
+) -> tuple[Level, ...]:
     """Levels that can be transposed and refreshed on the device."""
     sizes = [level.operator.size for level in levels]
     sizes[1:] = [_standard_size(size) for size in sizes[1:]]
     packed = [
-        _Packed(level, size, smoother, None, 16 * size <= sizes[0])
+        _Packed(level, size, smoother, None, parallel, 16 * size <= sizes[0])
         for level, size in zip(levels, sizes, strict=True)
     ]
     linked = [_linked(*parts) for parts in zip(levels, packed, packed[1:], strict=False)]
     # Padding would make the coarse levels look too dear to visit twice.
-    linked = [
-        replaced(level, twice=count > 1)
-        for level, count in zip(linked, count_visits(Cycle("K"), levels), strict=True)
-    ]
+    visits = _parallel_visits(levels) if parallel else count_visits(Cycle("K"), levels)
+    linked = [replaced(level, twice=count > 1) for level, count in zip(linked, visits, strict=True)]
     last = packed[-1].level if levels[-1].inverse is None else packed[-1].with_inverse()
     return _cast((*linked, last), dtype)
+
+
+def _parallel_visits(levels: Sequence[Level]) -> list[int]:
+    """On a GPU a small level costs as many launches as a large one, so it is their number that is limited."""
+    visits = count_visits(Cycle("K"), levels)
+    # An elimination takes about half the launches of smoothing, and a dense inverse hardly any.
+    costs = [0.5 if level.eliminates else 1 if level.restrictor is not None else 0.1 for level in levels]
+    most = _MAX_VISITS * (levels[0].operator.size / 1e5) ** 0.25
+    while 2 in visits and np.cumprod([1, *visits]) @ costs > max(most, _MAX_VISITS):
+        visits[max(depth for depth, count in enumerate(visits) if count == 2)] = 1
+    return visits
 
 
 def _linked(level: Level, own: _Packed, coarser: _Packed) -> Level:
@@ -128,8 +156,9 @@ def _linked(level: Level, own: _Packed, coarser: _Packed) -> Level:
         own.level.operator.weights.size, own.places, destination(rows, weights.indices), nowhere
     )
     if fine is None:
-        interpolator = _selection(labels, np.ones(labels.size), shape)
-        restrictor, galerkin = _selection(labels, level.restrictor.T.values, shape).T, Galerkin(places)
+        interpolator = _selection(labels, np.ones(labels.size), shape, own.level.unrolled)
+        shares = _padded(level.restrictor.T.values, shape[0])
+        restrictor, galerkin = interpolator.with_values(shares).T, Galerkin(places)
     else:
         interpolator = _selection(labels, 1.0 * ~fine, shape)
         restrictor = _selection(np.flatnonzero(~fine), np.ones(level.restrictor.size), shape[::-1])
@@ -142,11 +171,13 @@ def _linked(level: Level, own: _Packed, coarser: _Packed) -> Level:
     return replaced(own.level, restrictor=restrictor, interpolator=interpolator, galerkin=galerkin)
 
 
-def pack_fixed(levels: Sequence[tuple[Level, Any]], smoother: Smoother, dtype: Any) -> tuple[Level, ...]:
+def pack_fixed(
+    levels: Sequence[tuple[Level, Any]], smoother: Smoother, dtype: Any, parallel: bool
+) -> tuple[Level, ...]:
     """Levels that keep their numbers. Each comes with the mask of its C-points."""
     result = []
     for level, coarse in levels:
-        packed = _Packed(level, level.operator.size, smoother, coarse)
+        packed = _Packed(level, level.operator.size, smoother, coarse, parallel)
         if level.restrictor is not None:
             restrictor, interpolator = (
                 Matrix.from_scipy(part.csr, float) for part in (level.restrictor, level.interpolator)

@@ -41,9 +41,9 @@ def row(table: jax.Array, index: Any) -> jax.Array:
 
 
 def add_at(vector: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-    """`vector.at[indices].add(updates)`, likewise."""
+    """`vector.at[indices].add(updates)`. An index past the end is dropped."""
     numbers = lax.ScatterDimensionNumbers(tuple(range(1, vector.ndim)), (0,), (0,))
-    return lax.scatter_add(vector, indices[:, None], updates, numbers, mode="promise_in_bounds")
+    return lax.scatter_add(vector, indices[:, None], updates, numbers, mode="drop")
 
 
 def sum_into(size: int, indices: jax.Array, updates: jax.Array) -> jax.Array:
@@ -62,6 +62,22 @@ def sum_slots(terms: jax.Array, axis: int = 0) -> jax.Array:
 
 
 sum_slots.defjvp(lambda axis, terms, tangents: (sum_slots(*terms, axis), tangents[0].sum(axis)))
+
+
+@pytree
+class Groups:
+    """Sums of entries by group, as gathers. A GPU's scatter would queue a large group's additions up.
+
+    Each stage is [width, sums], and lists the results of the stage before that a sum takes; -1 is padding.
+    """
+
+    stages: tuple[Leaf, ...]
+
+    def sum(self, entries: jax.Array) -> jax.Array:
+        for members in self.stages:
+            present = (members >= 0).reshape(members.shape + (1,) * (entries.ndim - 1))
+            entries = jnp.where(present, take(entries, jnp.maximum(members, 0)), 0).sum(axis=0)
+        return entries
 
 
 @pytree
@@ -129,6 +145,9 @@ class Padded:
     overflow_rows: Leaf
     overflow_columns: Leaf
     shape: tuple[int, int] = static()
+    # With these, sums of the overflow by row, and of all entries by column, need no scatter.
+    overflow_groups: Groups | None = None
+    column_groups: Groups | None = None
 
     @property
     def size(self) -> int:
@@ -160,11 +179,15 @@ class Padded:
 
     def sum_rows(self, term: Term, values: jax.Array) -> jax.Array:
         total = sum_slots(self._terms(term, values))
+        if self.overflow_groups is not None:
+            return total + self.overflow_groups.sum(self._overflow(term, values))
         if self.overflow_rows.size:
             total = add_at(total, self.overflow_rows, self._overflow(term, values))
         return total
 
     def sum_columns(self, term: Term, values: jax.Array) -> jax.Array:
+        if self.column_groups is not None:
+            return self.column_groups.sum(self.map(term, values))
         return sum_into(self.shape[1], self.coordinates(jnp)[1], self.map(term, values))
 
     def to_scipy(self, values: Any) -> sp.csr_array:

@@ -14,6 +14,7 @@ from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax._jax.batching import in_turn
+from mgjax._jax.platforms import by_platform
 
 _MAX_REFINEMENTS = 8
 
@@ -78,4 +79,5 @@ def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     """x with (Σ terms)·x = right. The matrix may be singular, if the equations are consistent."""
-    return in_turn(_solve)(terms, right)  # Batched LAPACK calls on several CPU devices can deadlock.
+    # Batched LAPACK calls on several CPU devices can deadlock.
+    return by_platform(in_turn(_solve), _solve, terms, right)

@@ -10,9 +10,11 @@ import numpy as np
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
 
+from mgjax._jax.platforms import by_platform
 from mgjax._jax.pytree import pytree, static
 from mgjax._limits import check_index_range
 from mgjax._sparse.convert import as_bcoo, is_sparse
+from mgjax._sparse.layouts import sum_slots
 from mgjax.td._arguments import put
 from mgjax.td._vectors import Vector, dense, rows
 from mgjax.td.features import Features, padded_rows, read_matrix
@@ -48,6 +50,11 @@ def to_finest(interpolators: Sequence[Any], size: int) -> list[sp.csr_array]:
     return list(
         accumulate(matrices, lambda left, right: left @ right, initial=sp.eye_array(size, format="csr"))
     )
+
+
+def _entries_by_all_pairs(vector: Any, other: Any) -> jax.Array:
+    """More comparisons than are needed, but one kernel."""
+    return sum_slots(jnp.where(vector.indices[:, None] == other.indices[None], vector.values[:, None], 0))
 
 
 @pytree
@@ -95,7 +102,7 @@ class Levels(Features):
         split = sum(self.widths[: self.num_sparse])
         indices = jnp.concatenate([indices[:, :split].T.ravel(), indices[0, split:]])
         values = jnp.concatenate([values[:, :split].T.ravel(), values[:, split:].sum(axis=0)])
-        return Vector(indices, values, self.num_features)
+        return Vector(indices, values, self.num_features, distinct=len(fine.indices) == 1)
 
     def _slots(self, vector: Vector) -> tuple[int, ...]:
         """How many slots of a vector each level has."""
@@ -108,8 +115,11 @@ class Levels(Features):
         """The entries of `vector` at the slots of `other`, with repeats added up."""
         if vector.indices is None or other.indices is None:
             return vector.values
-        if vector is other and len(vector.indices) == sum(self.widths):  # One row of E has no repeats.
+        if vector is other and vector.distinct:
             return vector.values
+        return by_platform(self._entries_by_level, _entries_by_all_pairs, vector, other)
+
+    def _entries_by_level(self, vector: Any, other: Any) -> jax.Array:
         # Only slots of one level can meet, and levels of one width are compared at once.
         parts, start = [], 0
         for width, run in groupby(self._slots(vector)[: self.num_sparse]):

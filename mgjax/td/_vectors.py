@@ -1,5 +1,6 @@
 """Feature vectors, sparse or dense, and running sums of them that do not stall in float32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,14 @@ from jax import lax
 
 from mgjax._jax.batching import unless_batched
 from mgjax._jax.native import MAX_OPERAND
+from mgjax._jax.platforms import by_platform
 from mgjax._jax.pytree import pytree, replaced, static
 from mgjax._sparse.layouts import FUSED_SLOTS, row, sum_slots
 
 Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4
 _LANES = 16
+_SHORT = 16
 _IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -30,7 +33,30 @@ def computed_once(number: jax.Array) -> jax.Array:
 
     Fused into a pass over the weights, whatever it reads of them would have to be copied first.
     """
-    return sum_slots(jnp.where(np.array([True, False]), number, 0))
+    return by_platform(lambda x: sum_slots(jnp.where(np.array([True, False]), x, 0)), lambda x: x, number)
+
+
+def _halving(combine: Callable[..., jax.Array], terms: jax.Array) -> jax.Array:
+    rest = []
+    while len(terms) > 1:
+        half = len(terms) // 2
+        rest += [terms[-1]] * (len(terms) % 2)
+        terms = combine(terms[:half], terms[half : 2 * half])
+    return functools.reduce(combine, rest, terms[0])
+
+
+def sum_short(terms: jax.Array) -> jax.Array:
+    """The sum along axis 0. On a GPU a reduction is a kernel of its own, so a short one is written out."""
+    if not 1 < len(terms) <= _SHORT:
+        return sum_slots(terms) if terms.ndim > 1 else terms.sum()
+    return by_platform(sum_slots, functools.partial(_halving, jnp.add), terms)
+
+
+def max_short(terms: jax.Array) -> jax.Array:
+    """Likewise the largest."""
+    if not 1 < len(terms) <= _SHORT:
+        return terms.max(axis=0)
+    return by_platform(lambda terms: terms.max(axis=0), functools.partial(_halving, jnp.maximum), terms)
 
 
 def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
@@ -56,21 +82,30 @@ def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int
 def _kahan(parts: jax.Array, increment: Any) -> jax.Array:
     pending = parts[1] + increment
     total = parts[0] + pending
-    return jnp.stack([total, pending - (total - parts[0])])
+    first = lax.broadcasted_iota(jnp.int32, parts.shape, 0) == 0
+    return jnp.where(first, total[None], (pending - (total - parts[0]))[None])
 
 
 def _scatter_add(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
     return table.at[places].add(values, **_IN_RANGE)
 
 
-def _scatter_kahan(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+def _write_pairs(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
+    """For places that do not repeat. As one scatter of whole rows, it needs no transposes on a GPU."""
+    table = parts.reshape(-1, *values.shape[1:])
+    pairs = table.at[places[0] + np.array([[0], [len(table) // 2]], np.int32)]
+    return pairs.set(_kahan(pairs.get(**_IN_RANGE), values), **_IN_RANGE).reshape(parts.shape)
+
+
+def _add_and_carry(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
     # Adding before carrying lets a place repeat: every copy then writes the same pair.
     pairs = parts.at[(1, *places)].add(values, **_IN_RANGE).at[(slice(None), *places)]
     return pairs.set(_kahan(pairs.get(**_IN_RANGE), 0), **_IN_RANGE)
 
 
 _add_at = unless_batched(_slot_by_slot(jnp.add, 0), _scatter_add)
-_kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _scatter_kahan)
+_kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _add_and_carry)
+_kahan_at_distinct = unless_batched(_slot_by_slot(_kahan, 1), _write_pairs)
 
 
 @pytree
@@ -83,6 +118,7 @@ class Vector:
     indices: jax.Array | None
     values: jax.Array
     size: int = static()
+    distinct: bool = static(default=False)  # whether it is known that no index repeats
 
     def __mul__(self, factor: Any) -> "Vector":
         """Times a scalar, or one factor for each slot."""
@@ -178,14 +214,19 @@ class Sum:
         if vector.indices is None and active is not None and active.indices is not None:
             # The product with 0 makes this write wait for every read, or XLA would copy the table.
             extra = 0 * vector.values[0] + active.values * (0 if amount is None else amount)
-            return self._add((active.indices,), extra).add_uncarried(vector.values)
+            return self._add((active.indices,), extra, active.distinct).add_uncarried(vector)
         if active is not None and amount is not None:
             vector = vector + active * amount
-        return self._add((vector.indices,), vector.values)
+        return self._add((vector.indices,), vector.values, vector.distinct)
 
-    def add_uncarried(self, values: jax.Array, start: int = 0) -> "Sum":
+    def add_uncarried(self, vector: Vector, start: int = 0) -> "Sum":
         """Add to the remainders from `start` on, in place. A later `add` at a slot carries it over."""
-        remainders = self.parts[1:, start : start + len(values)] + values
+        if vector.indices is not None:
+            flat = _add_at(
+                self.parts.ravel(), (vector.indices + (self.parts.shape[1] + start),), vector.values
+            )
+            return Sum(flat.reshape(self.parts.shape))
+        remainders = self.parts[1:, start : start + vector.size] + vector.values
         return Sum(lax.dynamic_update_slice(self.parts, remainders, (1, start)))
 
     def mix_rows(self, vector: Vector, width: int) -> jax.Array:
@@ -195,7 +236,9 @@ class Sum:
     def add_rows(self, vector: Vector, rows: jax.Array) -> "Sum":
         """Add a row to such a table for each slot of `vector`. One write for a row is faster than several."""
         return Sum(
-            Sum(self.parts.reshape(2, -1, rows.shape[1]))._add((vector.indices,), rows).parts.reshape(2, -1)
+            Sum(self.parts.reshape(2, -1, rows.shape[1]))
+            ._add((vector.indices,), rows, vector.distinct)
+            .parts.reshape(2, -1)
         )
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":
@@ -206,5 +249,7 @@ class Sum:
         places = jnp.meshgrid(left.indices, right.indices, indexing="ij")
         return self._add(tuple(place.ravel() for place in places), values.ravel())
 
-    def _add(self, places: tuple[Any, ...], values: jax.Array) -> "Sum":
-        return Sum(_kahan(self.parts, values) if places[0] is None else _kahan_at(self.parts, places, values))
+    def _add(self, places: tuple[Any, ...], values: jax.Array, distinct: bool = False) -> "Sum":
+        if places[0] is None:
+            return Sum(_kahan(self.parts, values))
+        return Sum((_kahan_at_distinct if distinct else _kahan_at)(self.parts, places, values))

@@ -127,7 +127,7 @@ def read_index(observation: Any, num_states: Any) -> tuple[jax.Array, jax.Array]
 class Tabular(Features):
     def __call__(self, observation: Any) -> Vector:
         index, one = read_index(observation, self.num_states)
-        return Vector(index[None], one[None], self.num_features)
+        return Vector(index[None], one[None], self.num_features, distinct=True)
 
 
 def tabular(num_states: int) -> Features:
@@ -150,7 +150,7 @@ class Table(Features):
     def __call__(self, observation: Any) -> Vector:
         index, one = read_index(observation, self.num_states)
         indices = None if self.indices is None else row(self.indices, index)
-        return Vector(indices, one * row(self.entries, index), self.num_features)
+        return Vector(indices, one * row(self.entries, index), self.num_features, distinct=True)
 
 
 def read_matrix(matrix: Any, name: str) -> sp.csr_array:
@@ -171,7 +171,7 @@ def read_matrix(matrix: Any, name: str) -> sp.csr_array:
 
 
 def padded_rows(matrix: sp.csr_array, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Columns and entries, both [rows, longest row]. Padding has the value 0."""
+    """Columns and entries, both [rows, longest row]. Padding has the value 0, and no column repeats."""
     lengths = np.diff(matrix.indptr)
     width = max(1, int(lengths.max()))
     check_memory(
@@ -180,7 +180,11 @@ def padded_rows(matrix: sp.csr_array, name: str) -> tuple[np.ndarray, np.ndarray
     stored = np.arange(width) < lengths[:, None]
     indices, entries = np.zeros(stored.shape, np.int32), np.zeros(stored.shape)
     indices[stored], entries[stored] = matrix.indices, matrix.data
-    return np.where(stored, indices, indices[:, :1]), entries
+    # Among the first `width` columns, a row leaves at least as many unused as it needs for padding.
+    used, early = np.zeros(stored.shape, bool), stored & (indices < width)
+    used[np.nonzero(early)[0], indices[early]] = True
+    spare = np.argsort(used, axis=1, kind="stable")[:, ::-1].astype(np.int32)
+    return np.where(stored, indices, spare), entries
 
 
 def matrix_features(matrix: Any) -> Features:
@@ -240,7 +244,7 @@ class TileCoding(Features):
         indices = (cells * strides).sum(axis=1, dtype=jnp.int32)
         indices += lax.iota(jnp.int32, len(indices)) * math.prod(self.shape)
         one = jnp.where(jnp.isfinite(point).all(), 1, np.nan).astype(self.low.dtype)
-        return Vector(indices, jnp.full(len(indices), one), self.num_features)
+        return Vector(indices, jnp.full(len(indices), one), self.num_features, distinct=True)
 
 
 def tile_coding(low: Any, high: Any, tiles: Any = 8, num_tilings: int = 8) -> TileCoding:

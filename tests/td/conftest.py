@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 from mgjax import td
-from mgjax._jax import native
 from mgjax._jax.pytree import replaced
-from mgjax.td._loops import advance
 
 
 def steps_of(transitions, phi):
@@ -159,18 +157,6 @@ def case(x64):
         features[[state % 8, (3 * state + 1) % 8][: 1 + state % 3]] = rng.uniform(0.3, 1)
     first = np.kron(np.eye(4), [[1], [0.6]]) + np.kron(np.eye(4, k=1), [[0], [0.4]])
     return SimpleNamespace(transitions=transitions, phi=phi, interpolators=[first, rng.random((4, 2))])
-
-
-@pytest.fixture
-def parallel_form(monkeypatch):
-    """Returns a switch to the form that a GPU runs."""
-
-    def switch():
-        monkeypatch.setattr(native, "MAX_OPERAND", 0)
-        advance.advance.clear_cache()
-
-    yield switch
-    advance.advance.clear_cache()
 
 
 @pytest.fixture

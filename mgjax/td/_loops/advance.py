@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 
 from mgjax._jax import native
+from mgjax._jax.batching import batch_any
+from mgjax._jax.platforms import by_platform
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import replaced
 from mgjax._sparse.layouts import row
@@ -103,9 +105,18 @@ def _learn_chunk(
         state = replaced(state, learner=learned, simulator=simulated, scale=scale)
     elif simulator.interleaved:
         drawn = simulator.draw(key, state.step + lax.iota(jnp.int32, length))
-        state, _ = native.scan(
-            lambda *both: (simulate_and_learn(learner, simulator, *both)[0], None), state, drawn
-        )
+
+        def steps(learner: Learner, state: RunState) -> RunState:
+            return native.scan(
+                lambda *both: (simulate_and_learn(learner, simulator, *both)[0], None), state, drawn
+            )[0]
+
+        if steady := learner._steady(state.learner, length):
+            # A GPU asks the host at each branch. So it asks once whether the chunk can do without.
+            forms = partial(steps, learner), partial(steps, steady[1])
+            state = by_platform(forms[0], lambda state: lax.cond(batch_any(~steady[0]), *forms, state), state)
+        else:
+            state = steps(learner, state)
     else:
         simulated, transitions = simulate(key, simulator, state, length)
         state = replaced(state, simulator=None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from mgjax._jax.pytree import assign, is_traced, pytree, static
 from mgjax.td._arguments import as_partial, read_scalar, step_size_at
+from mgjax.td._vectors import max_short, sum_short
 from mgjax.td.learners.base import Learner, State
 from mgjax.td.transition import Transition, check_actions, check_states, require_actions
 
@@ -50,11 +51,11 @@ class ActingLearner(Learner):
     def _odds(self, state: State, observation: Any, allowed: Any) -> jax.Array:
         values = masked(self._values(state, observation), allowed)
         if self.temperature is not None:
-            return jnp.exp((values - values.max()) / step_size_at(self.temperature, state.step))
-        best = (values >= values.max()).astype(values.dtype)
+            return jnp.exp((values - max_short(values)) / step_size_at(self.temperature, state.step))
+        best = (values >= max_short(values)).astype(values.dtype)
         legal = jnp.ones_like(best) if allowed is None else jnp.asarray(allowed, best.dtype)
         epsilon = step_size_at(self.epsilon, state.step)
-        return best * ((1 - epsilon) * legal.sum()) + legal * (epsilon * best.sum())
+        return best * ((1 - epsilon) * sum_short(legal)) + legal * (epsilon * sum_short(best))
 
     def action_values(self, weights: Any, observations: Any = None) -> jax.Array:
         """Q(s, a), with the leading axes of the weights, then those of the observations, then [A].

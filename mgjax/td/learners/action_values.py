@@ -11,7 +11,7 @@ from jax import lax
 from mgjax._jax.pytree import assign, pytree, replaced, static
 from mgjax._limits import check_index_range
 from mgjax.td._arguments import put, read_count, read_step_size, step_size_at
-from mgjax.td._vectors import Vector, computed_once
+from mgjax.td._vectors import Vector, computed_once, max_short, sum_short
 from mgjax.td.features import Tabular, read_index
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace
@@ -29,7 +29,7 @@ _LONGEST_HORIZON = 1e15
 
 class _Memory(NamedTuple):
     visits: jax.Array | None  # [features * A], with no step size
-    bounds: jax.Array | None  # the least and the most that any policy can be worth, likewise
+    bounds: Any  # the least and the most that any policy can be worth, likewise
     forbidden: jax.Array | None  # [S, A], as seen so far, with tabular features
 
 
@@ -84,7 +84,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         state, visits, bounds = self._initial(table), None, None
         if self.step_size is None:
             visits = jnp.zeros(self.basis.num_features * self.num_actions, table.dtype)
-            bounds = jnp.stack([jnp.minimum(table.min(), 0), jnp.maximum(table.max(), 0)])
+            bounds = jnp.minimum(table.min(), 0), jnp.maximum(table.max(), 0)
         forbidden = jnp.asarray(forbidden) if isinstance(self.features, Tabular) else None
         return replaced(state, memory=_Memory(visits, bounds, forbidden))
 
@@ -98,8 +98,8 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         action, one = read_index(transition.action, self.num_actions)
         taken = lax.iota(jnp.int32, self.num_actions) == action
         values = self._values(state, transition.observation)
-        value = jnp.where(taken, values, 0).sum()
-        greedy = (masked(values, transition.allowed) <= value).all()
+        value = sum_short(jnp.where(taken, values, 0))
+        greedy = max_short(masked(values, transition.allowed)) <= value
         after = masked(self._values(state, transition.next_observation), transition.next_allowed)
         next_value = jnp.where(transition.discount > 0, self._next_value(after, transition), 0)
 
@@ -110,8 +110,8 @@ class ActionValueLearner(ActingLearner, LinearLearner):
             visits = replaced(entries, values=arrivals).add_to(visits)
             falling = lax.rsqrt(1 + entries.pick(visits) * (1 / _VISITS))
             own, shared = own * falling, shared * falling
-            bounds = _widened(bounds * jnp.where(state.step == 0, abs(fine).sum(), 1), transition)
-            next_value = jnp.clip(next_value, bounds[0], bounds[1])
+            bounds = _widened(bounds, jnp.where(state.step == 0, abs(fine).sum(), 1), transition)
+            next_value = jnp.clip(next_value, *bounds)
         error = one * transition.temporal_difference(value, next_value)
 
         rows = jnp.where(taken, own[:, None], 0) + shared[:, None]
@@ -140,7 +140,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         """A vector over the flat table that holds a row for each slot of φ(s), from action `first` on."""
         features = lax.iota(jnp.int32, here.size) if here.indices is None else here.indices
         places = features[:, None] * self.num_actions + first + lax.broadcasted_iota(jnp.int32, rows.shape, 1)
-        return Vector(places.ravel(), rows.ravel(), here.size * self.num_actions)
+        return Vector(places.ravel(), rows.ravel(), here.size * self.num_actions, here.distinct)
 
     def _shares(self, here: Vector, fine: jax.Array, greedy: jax.Array) -> tuple[jax.Array, ...]:
         """For each slot: its change for a unit error, in the action taken and in all, and its visit.
@@ -164,7 +164,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         return masked(table, None if forbidden is None else ~forbidden).ravel()
 
 
-def _widened(bounds: jax.Array, transition: Transition) -> jax.Array:
+def _widened(bounds: Any, scale: jax.Array, transition: Transition) -> Any:
     """A return is a weighted mean of r / (1 - γ) over its steps, so it lies within their range."""
     forever = transition.reward / jnp.maximum(transition.complement, 1 / _LONGEST_HORIZON)
-    return jnp.where(np.array([True, False]), jnp.minimum(bounds, forever), jnp.maximum(bounds, forever))
+    return jnp.minimum(scale * bounds[0], forever), jnp.maximum(scale * bounds[1], forever)

@@ -65,6 +65,10 @@ class Learner:
         """Whether a run should hand it many transitions at once, through `_update_chunk`."""
         return False
 
+    def _steady(self, state: Any, num_steps: int) -> tuple[Any, "Learner"] | None:
+        """If its update has a branch: whether these steps will never take it, and a learner without it."""
+        return None
+
     def _update_chunk(self, state: Any, transitions: Transition) -> Any:
         raise NotImplementedError
 

@@ -82,7 +82,7 @@ class TDC(LinearLearner):
             first = move(after, 0, 0 * error - correction)
             weights = weights.add(placed(first, 0) + placed(move(here, 1, -dot(here, 1)), 1))
             for half in 0, 1:
-                weights = weights.add_uncarried(move(direction, half, error).values, half * size)
+                weights = weights.add_uncarried(move(direction, half, error), half * size)
         return State(weights, trace, state.step + 1)
 
     def estimate(self, state: State) -> jax.Array:

@@ -9,12 +9,12 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
-from mgjax._jax.pytree import assign, is_traced, pytree, replaced
+from mgjax._jax.pytree import assign, is_traced, pytree, replaced, static
 from mgjax._models.mdp import MDP
 from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put, read_count, read_floats, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
-from mgjax.td._vectors import Sum, Vector, computed_once, rows
+from mgjax.td._vectors import Sum, Vector, computed_once, max_short, rows
 from mgjax.td.features import padded_rows, read_index, tabular
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace, read_trace_decay
@@ -95,6 +95,7 @@ class MultigridQ(ActingLearner):
     phase_steps: jax.Array  # [levels]
     transfers: tuple[jax.Array, ...]
     gap_scales: jax.Array
+    refines: bool = static(default=True)
 
     def __init__(
         self,
@@ -196,13 +197,18 @@ class MultigridQ(ActingLearner):
         index, one = read_index(transition.observation, self.features.num_states)
         action, also_one = read_index(transition.action, self.num_actions)
         size = state.weights.parts.shape[1]
-        here = Vector((index * self.num_actions + action)[None], (one * also_one)[None], size)
-        best = self._values(state, transition.next_observation).max()
+        here = Vector((index * self.num_actions + action)[None], (one * also_one)[None], size, distinct=True)
+        best = max_short(self._values(state, transition.next_observation))
         error = transition.temporal_difference(state.weights.dot(here), best)
         error = error if state.trace is None else computed_once(error)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, replaced(transition, ratio=None))
         weights = state.weights.add(direction * (step_size_at(self.step_size, state.step) * error), here)
-        return self._refine_if_due(State(weights, trace, state.step + 1, state.memory))
+        state = State(weights, trace, state.step + 1, state.memory)
+        return self._refine_if_due(state) if self.refines and len(self.gap_scales) > 1 else state
+
+    def _steady(self, state: State, num_steps: int) -> tuple[Any, "MultigridQ"] | None:
+        stays = (state.memory.level == 0) | (state.step + num_steps < state.memory.end)
+        return (stays, replaced(self, refines=False)) if len(self.gap_scales) > 1 else None
 
     def estimate(self, state: State) -> jax.Array:
         return masked(self._table(state), self._allowed(0)).ravel()

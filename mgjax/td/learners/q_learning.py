@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.pytree import pytree
+from mgjax.td._vectors import max_short
 from mgjax.td.learners.action_values import ActionValueLearner
 from mgjax.td.transition import Transition
 
@@ -39,7 +40,7 @@ class QLearning(ActionValueLearner):
     __init__ = ActionValueLearner.__init__
 
     def _next_value(self, values: jax.Array, transition: Transition) -> jax.Array:
-        return values.max()
+        return max_short(values)
 
     def _decay(self, decay: jax.Array, greedy: jax.Array) -> jax.Array:
         return jnp.where(greedy, decay, 0)

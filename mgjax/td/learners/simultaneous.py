@@ -107,27 +107,39 @@ class SimultaneousMultigridTD(TD):
         here, after = levels.pair(transition)
         own = levels.entries_at(here, here)
         visits = None if state.trace is None else here.add_to(state.trace.decay * memory.visits)
-        diagonal = memory.diagonal.add(self._growth(levels, here, after, own, visits, transition))
+        diagonal, entries = self._grow(levels, memory.diagonal, here, after, own, visits, transition)
 
         share = 1 if self.window is None else jnp.minimum(1, self.window / (state.step + 1).astype(own.dtype))
-        steps = 1 / (_PRIOR + share * diagonal.at(here))
+        steps = 1 / (_PRIOR + share * entries)
         steps /= jnp.maximum(1, (steps * here.values * own).sum() / (1 if decay is None else 1 - decay / 2))
         state = true_online_step(
             replaced(state, memory=memory.value), decay, here, after, steps, transition, _MAX_FEEDBACK
         )
         return replaced(state, memory=_Memory(diagonal, visits, None if decay is None else state.memory))
 
-    def _growth(
-        self, levels: Levels, here: Vector, after: Vector, own: jax.Array, visits: Any, transition: Transition
-    ) -> Vector:
-        """What this step adds to D. `own` is φ(s)'s whole entry at each of its slots."""
+    def _grow(
+        self,
+        levels: Levels,
+        diagonal: Sum,
+        here: Vector,
+        after: Vector,
+        own: jax.Array,
+        visits: Any,
+        transition: Transition,
+    ) -> tuple[Sum, jax.Array]:
+        """D after this step, and its entries at the slots of φ(s). `own` is φ(s)'s whole entry at each."""
         half, level = transition.discount / 2, levels.level_of(here if visits is None else dense(visits))
         repeats = np.select([level == 0, level == level[-1]], [1, _COARSEST_LEAKS], _COARSE_LEAKS)
         leak = transition.complement * repeats.astype(half.dtype)
         if self.trace_decay is not None:
             change = (after * -1).add_to((1 - self.trace_decay * transition.discount) * visits)
-            return dense(leak * abs(visits * here.to_dense()) + half * (1 + self.trace_decay) * change**2)
+            growth = leak * abs(visits * here.to_dense()) + half * (1 + self.trace_decay) * change**2
+            diagonal = diagonal.add(dense(growth))
+            return diagonal, diagonal.at(here)
         # A feature can fill several slots, so each square is written as a slot's value times the whole entry.
         fall = own - levels.entries_at(after, here)
         rise = levels.entries_at(after, after) - levels.entries_at(here, after)
-        return here * (leak * own + half * fall) + after * (half * rise)
+        entries = diagonal.at(here) + leak * own**2 + half * fall**2
+        # The product with 0 makes the writes wait for that read, or XLA would copy D.
+        diagonal = diagonal.add(here * (leak * own + half * fall + 0 * entries))
+        return diagonal.add_uncarried(after * (half * rise)), entries

@@ -9,9 +9,10 @@ import numpy as np
 from mgjax._jax.pytree import is_traced, pytree, static
 from mgjax._limits import check_index_range
 from mgjax._sparse.convert import numpy_if_concrete
-from mgjax._sparse.layouts import row, sum_slots
+from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put
 from mgjax.td._loops.random import Stream, random_words
+from mgjax.td._vectors import max_short, sum_short
 
 # Unrolled, a bisection is one kernel, whose compilation takes exponentially long in its depth.
 _UNROLLED_DEPTH = 4
@@ -88,9 +89,9 @@ def state_choices(distribution: Any) -> Choices:
 def pick(odds: jax.Array, word: jax.Array) -> jax.Array:
     """An index in proportion to `odds`, to within 2⁻²⁴. It is never one whose odds are 0."""
     if len(odds) <= _FEW_ODDS:  # A native loop cannot hold `cumsum`.
-        cumulative = sum_slots(jnp.where(np.tri(len(odds), dtype=bool).T, odds[:, None], 0))
+        cumulative = sum_short(jnp.where(np.tri(len(odds), dtype=bool).T, odds[:, None], 0))
     else:
         cumulative = jnp.cumsum(odds)
     uniform = (word >> 8).astype(odds.dtype) * 2.0**-24
     passed = (odds > 0) & (cumulative - odds <= uniform * cumulative[-1])
-    return jnp.where(passed, jax.lax.iota(jnp.int32, len(odds)), 0).max()
+    return max_short(jnp.where(passed, jax.lax.iota(jnp.int32, len(odds)), 0))

@@ -52,3 +52,8 @@ def parallel_form(monkeypatch):
 
     yield switch
     jax.clear_caches()
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)

@@ -14,6 +14,8 @@ from mgjax._control import finite_horizon
 from mgjax._evaluation import average, discounted, stationary
 from mgjax._models import mdp, mrp
 from mgjax._models.functions import spaces
+from mgjax.td import estimation
+from mgjax.td.simulators import known
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -57,7 +59,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "module", [mrp, mdp, spaces, discounted, average, stationary, average_control, finite_horizon]
+    "module",
+    [mrp, mdp, spaces, discounted, average, stationary, average_control, finite_horizon, estimation, known],
 )
 def test_docstring_examples(module):
     results = doctest.testmod(module)

@@ -1,4 +1,8 @@
-"""Time mgjax beside its peers, at rtol 1e-6, and check every answer. Needs the `benchmarks` extra."""
+"""Time mgjax beside its peers, at rtol 1e-6, and check every answer.
+
+It needs the `benchmarks` extra. With `--device` it needs nothing more than mgjax does, and times that device
+beside plain JAX code.
+"""
 
 import argparse
 import itertools
@@ -10,64 +14,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from experiments.benchmarks import batches, composing, continuing, functions, planning
-from experiments.benchmarks.models import (
-    CHAINS,
-    DECISION_PROCESSES,
-    HARD_CHAINS,
-    HARD_DECISION_PROCESSES,
-    OTHER_CHAINS,
-)
+from experiments.benchmarks import accelerator
 from experiments.benchmarks.timing import Row
-from experiments.benchmarks.unseen_models import UNSEEN_CHAINS
 from experiments.common import markdown_table, parse_arguments, save
-
-SLOW_MIXING = ["car", "slippery_maze", "two_queues"]
-CONTROL = DECISION_PROCESSES | HARD_DECISION_PROCESSES
-
-
-def _learning(quick: bool) -> Iterable[Row]:
-    from experiments.benchmarks import learning
-
-    return learning.measure(quick)
-
-
-def _evaluation(*sizes: int) -> Iterable[Row]:
-    for size in sizes:
-        yield from planning.evaluation(CHAINS | HARD_CHAINS, size)
-        yield from planning.evaluation(UNSEEN_CHAINS, size, "evaluate, unseen kinds")
-
-
-FULL: dict[str, Callable[[], Iterable[Row]]] = {
-    "evaluate": lambda: _evaluation(2500, 25_000, 250_000),
-    "million": lambda: _evaluation(1_000_000),
-    "other": lambda: planning.evaluation(OTHER_CHAINS, 250_000, "evaluate, other models"),
-    "control": lambda: (row for size in (10_000, 90_000) for row in planning.control(CONTROL, size)),
-    "gradient": lambda: composing.gradient(SLOW_MIXING, 90_000, 3000),
-    "solve": lambda: composing.solve_only(["walk", "grid2", "grid3", "tandem"], 250_000),
-    "vmap": lambda: composing.many_rewards(["grid2", "swirl", "maze"], 90_000),
-    "small": lambda: (*batches.measure(1000, 20), *batches.measure(200, 200)),
-    "many": lambda: planning.many_models(500),
-    "taxi": planning.taxi,
-    "growth": lambda: planning.growth(1_000_000),
-    "savings": lambda: functions.measure_savings(100_000),
-    "average": lambda: continuing.average_control(300),
-    "stationary": lambda: continuing.stationary(CHAINS | HARD_CHAINS, 250_000),
-    "horizon": lambda: (row for size in (10_000, 90_000) for row in continuing.finite_horizon(CONTROL, size)),
-    "huge": functions.measure_huge,
-    "learning": lambda: _learning(False),
-}
-QUICK: dict[str, Callable[[], Iterable[Row]]] = {
-    "evaluate": lambda: planning.evaluation(CHAINS, 25_000),
-    "control": lambda: planning.control(DECISION_PROCESSES, 10_000),
-    "gradient": lambda: composing.gradient(["slippery_maze"], 10_000, 1000),
-    "solve": lambda: composing.solve_only(["grid2"], 40_000),
-    "vmap": lambda: composing.many_rewards(["grid2"], 10_000),
-    "small": lambda: batches.measure(1000, 20),
-    "taxi": planning.taxi,
-    "savings": lambda: functions.measure_savings(100_000, (0.98,)),
-    "learning": lambda: _learning(True),
-}
 
 
 def _number(value: float) -> str:
@@ -117,21 +66,29 @@ def draw(rows: list[Row], output: Path) -> None:
     save(figure, output, "benchmarks")
 
 
+def against_peers(arguments: argparse.Namespace) -> dict[str, Callable[[], Iterable[Row]]]:
+    from experiments.benchmarks import functions, jobs, planning
+
+    chosen = jobs.QUICK if arguments.quick else jobs.FULL
+    if arguments.published:
+        chosen = chosen | {"published": lambda: planning.published(arguments.published)}
+    if "mdpax" in (arguments.only or ()):  # It needs an extra of its own.
+        chosen = chosen | {"mdpax": functions.measure_inventories}
+    if unknown := set(arguments.only or ()) - set(chosen):
+        raise SystemExit(f"There is no job {', '.join(unknown)}. Choose from {', '.join(chosen)} and mdpax.")
+    return {name: job for name, job in chosen.items() if name in (arguments.only or chosen)}
+
+
 def main() -> None:
     def configure(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--only", nargs="+", choices=[*FULL, "published", "mdpax"])
+        parser.add_argument("--only", nargs="+", metavar="JOB", help="some of the jobs in jobs.py")
         parser.add_argument("--published", type=Path, metavar="FOLDER", help="also time these .npz models")
 
     arguments = parse_arguments(__doc__, configure)
-    jobs = QUICK if arguments.quick else FULL
-    if arguments.published:
-        jobs = jobs | {"published": lambda: planning.published(arguments.published)}
-    if "mdpax" in (arguments.only or ()):  # It needs an extra of its own.
-        jobs = jobs | {"mdpax": functions.measure_inventories}
+    on_device = arguments.device and not arguments.only
+    jobs = [lambda: accelerator.measure(arguments.quick)] if on_device else against_peers(arguments).values()
     rows = []
-    for row in itertools.chain.from_iterable(
-        job() for name, job in jobs.items() if name in (arguments.only or jobs)
-    ):
+    for row in itertools.chain.from_iterable(job() for job in jobs):
         print(
             f"{row.job}: {row.case} {row.seconds:.3g} s, {row.peer} {_number(row.peer_seconds)} {row.note}",
             flush=True,
@@ -140,7 +97,9 @@ def main() -> None:
     device = jax.numpy.zeros(()).device.device_kind
     text = f"jax {jax.__version__}, Python {platform.python_version()}, {device}\n\n{report(rows)}\n"
     print(f"\n{text}")
-    draw(rows, arguments.output)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    if not on_device:
+        draw(rows, arguments.output)
     (arguments.output / "benchmarks.md").write_text(text, encoding="utf-8")
 
 

@@ -35,6 +35,7 @@ class Plan:
     reduction: float  # of the edges or the states, by pairing
     reusable: bool  # whether the levels must also suit other numbers on the same graph
     max_levels: int = 64
+    late_reduction: float | None = None  # in place of `reduction`, once a tenth of the states is left
 
     def solves_directly(self, chain: Chain) -> bool:
         """The device inverts a level as a dense matrix. The host's sparse LU must also not fill in."""
@@ -71,7 +72,8 @@ def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
             aggregates = mixed_groups(chain)
             # Within a mixed group the smoother does the work, and uniform shares are close enough.
             occupancy = relax_occupancy(chain) if aggregates is None else chain.occupancy
-            aggregates = pair(chain, occupancy, plan.reduction) if aggregates is None else aggregates
+            reduction = plan.late_reduction if plan.late_reduction and chain.size < small else plan.reduction
+            aggregates = pair(chain, occupancy, reduction) if aggregates is None else aggregates
             total = np.bincount(aggregates, occupancy).astype(occupancy.dtype)
             if total.size > 0.9 * chain.size:
                 break

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from mgjax._jax.checking import unchecked
+
 # A large batch is solved this many members at a time, which fill a cache line and keep the rest in cache.
 LANES = 16
 LARGE_BATCH = 2**21
@@ -104,6 +106,7 @@ def unless_batched(serial: Callable[..., Any], parallel: Callable[..., Any]) -> 
     function = jax.custom_batching.custom_vmap(serial)
 
     @function.def_vmap
+    @unchecked()
     def _(size: int, batched: Any, *arguments: Any) -> Any:
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
         return jax.vmap(parallel, axes, axis_size=size)(*arguments), True
@@ -117,7 +120,9 @@ def differentiated_as(plain: Callable[..., Any], function: Callable[..., Any]) -
     The value always comes from `function`: `vmap` needs its batch axis in the same place either way.
     """
     wrapped = jax.custom_jvp(lambda *arguments: function(*arguments))
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), jax.jvp(plain, primals, tangents)[1]))
+    wrapped.defjvp(
+        unchecked()(lambda primals, tangents: (wrapped(*primals), jax.jvp(plain, primals, tangents)[1]))
+    )
     return wrapped
 
 

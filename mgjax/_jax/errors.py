@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
+from mgjax._jax.isolation import gathered
 from mgjax._jax.programs import compiled
 from mgjax._jax.pytree import is_traced
 
@@ -24,7 +25,7 @@ def _first_failure(failed: jax.Array, details: Any) -> tuple[jax.Array, Any]:
 @_first_failure.def_vmap
 def _(size: int, batched: Any, failed: jax.Array, details: Any) -> Any:
     # An unbatched predicate keeps the `cond` below a branch, so a healthy batch never calls the host.
-    failed = jnp.broadcast_to(failed, (size,))
+    failed, details = jax.tree.map(gathered, (jnp.broadcast_to(failed, (size,)), details))
     first = lax.argmax(failed, 0, jnp.int32)
     details = jax.tree.map(lambda leaf, mapped: leaf[first] if mapped else leaf, details, batched[1])
     result = _first_failure(failed.any(), details)

@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from mgjax._jax import platforms
 from mgjax._jax.batching import in_turn
-from mgjax._jax.programs import body_of
+from mgjax._jax.isolation import body_of
 
 # XLA hands larger operations to a library or to its thread pool, and a native loop can call neither.
 MAX_OPERAND = 4095
@@ -33,7 +33,7 @@ _NESTING = {
     "closed_call",
     "custom_jvp_call",
     "custom_vmap_call",
-    "in_float64",
+    "isolated",
     "cond",
     "scan",
     "while",

@@ -1,32 +1,20 @@
-"""Running a function on the host or compiled, in float64 whatever JAX's mode is.
-
-`jax.enable_x64` holds only while its block runs, but JAX batches and lowers a traced function later,
-and would then narrow it to float32. So the function is wrapped in a primitive whose every rule
-enables x64 again. It has no derivative: stop gradients before it.
-"""
+"""Running a function on the host or compiled, in float64 whatever JAX's mode is."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
 from mgjax._jax import platforms
-from mgjax._jax.batching import batch_any, in_batch, vmap_in_parts
+from mgjax._jax.batching import batch_any, in_batch
+from mgjax._jax.checking import unchecked
 from mgjax._jax.forms import from_halves, select, to_halves
+from mgjax._jax.isolation import MAX_PROGRAMS, isolated, plain_type
 from mgjax._jax.pytree import is_stored, is_traced, present_leaves, pytree, static
-
-# A solver's program holds some hundreds of memory maps, and a process that reaches Linux's limit of
-# 65,530 dies. So only the programs that were used last are kept.
-MAX_PROGRAMS = 48
-
-_primitive = Primitive("in_float64")
-_primitive.multiple_results = True
 
 
 def float_dtype() -> np.dtype:
@@ -82,7 +70,8 @@ def _program(function: Callable[..., Any], tree: Any, types: Any) -> Any:
 def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """`jax.jit(function)(*arguments)`, from a cache of bounded size."""
     leaves, tree = jax.tree.flatten(arguments)
-    return _program(function, tree, tuple(map(jax.typeof, leaves)))(*leaves)
+    with unchecked():
+        return _program(function, tree, tuple(map(jax.typeof, leaves)))(*leaves)
 
 
 def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -94,10 +83,12 @@ def on_host(function: Callable[..., Any], *arguments: Any) -> Any:
 def in_float64(function: Callable[..., Any], *arguments: Any, in_parts: bool = False) -> Any:
     """`function(*arguments)`, compiled, with x64 enabled. It should return the caller's dtypes.
 
+    It has no derivative, so stop gradients before it.
+
     With `in_parts`, a CPU takes a large batch a part at a time, so that its arrays stay in the cache.
     """
     if not is_traced(arguments):
-        with jax.enable_x64(True), jax.core.eval_context():
+        with jax.enable_x64(True), jax.core.eval_context(), unchecked():
             return compiled(function, *arguments)
     leaves, tree = jax.tree.flatten(arguments)
     # The barrier keeps XLA from working through large constants at compile time.
@@ -107,13 +98,20 @@ def in_float64(function: Callable[..., Any], *arguments: Any, in_parts: bool = F
         else lax.optimization_barrier(jnp.asarray(leaf))
         for leaf in leaves
     ]
-    types = tuple(map(jax.typeof, leaves))
-    program = _program(function, tree, types)
-    with jax.enable_x64(True):
-        structure = jax.tree.structure(program.trace(*types).out_info)
-    return jax.tree.unflatten(
-        structure, _primitive.bind(*leaves, function=program, serial=program if in_parts else None)
-    )
+    return isolated(_program(function, tree, tuple(map(plain_type, leaves))), leaves, True, in_parts)
+
+
+def in_isolation(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, out of reach of the caller's meshes. It may close over tracers."""
+    leaves, tree = jax.tree.flatten(arguments)
+    types = [
+        jax.ShapeDtypeStruct(own.shape, own.dtype, weak_type=own.weak_type) for own in map(jax.typeof, leaves)
+    ]
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(tree, types))
+    count = len(traced.consts)
+    program = jax.jit(lambda *given: jax.core.eval_jaxpr(traced.jaxpr, given[:count], *given[count:]))
+    results = isolated(program, [*traced.consts, *leaves], float_dtype() == np.float64)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 @pytree
@@ -156,48 +154,3 @@ def redo_on_host(needed: jax.Array, function: Callable[..., Any], arguments: Any
         return select(in_batch(needed), new.restored(), result)
 
     return lax.cond(batch_any(needed), call, lambda: result)
-
-
-def body_of(equation: Any) -> list[Any]:
-    """The program that this operation runs, if it is a call of `in_float64`."""
-    if equation.primitive is not _primitive:
-        return []
-    with jax.enable_x64(True):
-        return [equation.params["function"].trace(*(each.aval for each in equation.invars)).jaxpr.jaxpr]
-
-
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _batched(function: Any, axes: tuple[int | None, ...], shapes: Any, in_parts: bool) -> Any:
-    return jax.jit((vmap_in_parts if in_parts else jax.vmap)(function, axes))
-
-
-@_primitive.def_impl
-def _run(*leaves: jax.Array, function: Any, serial: Any) -> list[jax.Array]:
-    with jax.enable_x64(True):
-        return jax.tree.leaves((function if platforms.is_parallel(leaves) else serial or function)(*leaves))
-
-
-@_primitive.def_abstract_eval
-def _types(*types: Any, function: Any, serial: Any) -> list[Any]:
-    # Both forms have the same types, so the one that will most likely be compiled is traced.
-    with jax.enable_x64(True):
-        return (function if platforms.is_parallel() else serial or function).trace(*types).jaxpr.out_avals
-
-
-def _lower(context: Any, *operands: Any, function: Any, serial: Any) -> Any:
-    is_serial = serial is not None and tuple(context.module_context.platforms) == (platforms.SERIAL,)
-    with jax.enable_x64(True):
-        run = functools.partial(_run, function=serial if is_serial else function, serial=None)
-        return mlir.lower_fun(run)(context, *operands)
-
-
-def _batch(leaves: Sequence[jax.Array], axes: Sequence[int | None], *, function: Any, serial: Any) -> Any:
-    batch = tuple(axes), tuple(map(np.shape, leaves))
-    results = _primitive.bind(
-        *leaves, function=_batched(function, *batch, False), serial=serial and _batched(serial, *batch, True)
-    )
-    return results, [0] * len(results)
-
-
-mlir.register_lowering(_primitive, _lower)
-batching.primitive_batchers[_primitive] = _batch

@@ -40,7 +40,7 @@ def read_transition(
     if not is_sparse(given) and not isinstance(given, Table):
         check_index_range(given.size, "A dense transition")
     ending = _read_termination(termination, shape, matters)
-    if is_traced(given):
+    if is_traced(given) or isinstance(given, Table):
         table, faulty = (
             given if isinstance(given, Table) else _traced_table(given, shape),
             np.zeros(shape, bool),

@@ -136,10 +136,11 @@ def following_hierarchy(
     )
     plan = dataclasses.replace(DEVICE_PLAN, max_levels=max_levels, coarsest_size=coarsest_size)
     if parallel:
+        coarsest_size = int(np.clip(operator.size // 32, 256, GPU_COARSEST_SIZE))
         plan = dataclasses.replace(
-            plan, coarsest_size=int(np.clip(operator.size // 32, 256, GPU_COARSEST_SIZE))
+            plan, coarsest_size=coarsest_size, reduction=3.0, late_reduction=4.0, least_eliminated=0.4
         )
-    if operator.size > LARGE_MODEL or parallel:
+    elif operator.size > LARGE_MODEL:
         plan = dataclasses.replace(plan, reduction=4.0, least_eliminated=0.4)
     levels = on_host(default_levels, operator, plan)
     levels = on_host(refresh, levels, operator) if len(levels) > 1 else levels

@@ -15,6 +15,7 @@ from mgjax._multigrid.level import Level
 from mgjax._multigrid.smoothers import FineRelaxation
 from mgjax._sparse.convert import as_bcoo
 from mgjax._sparse.matrices import Matrix
+from mgjax._sparse.operators import Operator
 
 
 @pytree
@@ -56,7 +57,12 @@ class Hierarchy:
 
     @property
     def operators(self) -> tuple[BCOO, ...]:
-        """Each level's matrix, finest first: restrictor @ operator @ interpolator of the one before."""
+        """Each level's matrix, finest first: restrictor @ operator @ interpolator of the one before.
+
+        If a default hierarchy is an argument of `jit`, its coarse levels keep their padding: rows of I.
+        """
+        if is_traced(self):
+            return tuple(_traced_bcoo(level.operator) for level in self.levels)
         sizes = self._counts()[:, 0]
         return tuple(
             as_bcoo(level.operator.to_scipy()[:size, :size])
@@ -106,6 +112,13 @@ class Hierarchy:
             role = "eliminated" if level.eliminates else "solved" if level.inverse is not None else "smoothed"
             lines.append(f"{depth:5d} {size:11,d} {nonzeros:11,d}  {role}")
         return "\n".join(lines)
+
+
+def _traced_bcoo(operator: Operator) -> BCOO:
+    states, entries = jnp.arange(operator.size, dtype=np.int32), operator.weights.coordinates()
+    indices = jnp.stack([jnp.concatenate([states, own]) for own in entries], axis=1)
+    values = jnp.concatenate([operator.diagonal, -operator.weights.values])
+    return BCOO((values, indices), shape=operator.weights.shape)
 
 
 def precondition(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:

@@ -26,8 +26,8 @@ from mgjax._sparse.packing import group, laid_out, locate, pack, room_for, round
 
 # A level this small costs little, so it is padded further.
 _SMALL_LEVEL = 2048
-# How many smoothed levels a cycle on a GPU may visit, at 100,000 states.
-_MAX_VISITS = 9
+# About how many kernels a cycle on a GPU may launch, at up to 100,000 states.
+_MAX_LAUNCHES = 130
 
 
 def _standard_size(size: int) -> int:
@@ -127,14 +127,22 @@ def pack_default(
     return _cast((*linked, last), dtype)
 
 
+def _launches(level: Level) -> int:
+    """About how many kernels a visit takes, as counted for an H100. XLA splits the products of long rows."""
+    if level.restrictor is None:
+        return 1
+    return 8 if level.eliminates else 15 if level.work > 9 * level.operator.size else 10
+
+
 def _parallel_visits(levels: Sequence[Level]) -> list[int]:
     """On a GPU a small level costs as many launches as a large one, so it is their number that is limited."""
-    visits = count_visits(Cycle("K"), levels)
-    # An elimination takes about half the launches of smoothing, and a dense inverse hardly any.
-    costs = [0.5 if level.eliminates else 1 if level.restrictor is not None else 0.1 for level in levels]
-    most = _MAX_VISITS * (levels[0].operator.size / 1e5) ** 0.25
-    while 2 in visits and np.cumprod([1, *visits]) @ costs > max(most, _MAX_VISITS):
-        visits[max(depth for depth, count in enumerate(visits) if count == 2)] = 1
+    visits = count_visits(Cycle("W"), levels)
+    costs = list(map(_launches, levels))
+    most = _MAX_LAUNCHES * max(1, levels[0].operator.size / 1e5) ** 0.25
+    while 2 in visits and np.cumprod([1, *visits]) @ costs > most:
+        # Two single visits in a row converge far more slowly than two that lie apart.
+        doubled = [depth for depth, count in enumerate(visits) if count == 2]
+        visits[max(doubled, key=lambda depth: (depth + 1 in doubled, depth))] = 1
     return visits
 
 

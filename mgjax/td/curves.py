@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
+from mgjax._jax.checking import unchecked
 from mgjax.td._arguments import put, read_floats, read_scalar
 
 
@@ -16,6 +17,7 @@ def _errors(history: Any, target: Any) -> jax.Array:
     return history - target
 
 
+@unchecked()
 def bias(history: Any, target: Any) -> jax.Array:
     """The 2-norm of the mean error over seeds, [records]. Equation (6.2.4) of Ziv (2004)."""
     errors = _errors(history, target)
@@ -24,6 +26,7 @@ def bias(history: Any, target: Any) -> jax.Array:
     return jnp.linalg.norm(errors.mean(axis=0), axis=-1)
 
 
+@unchecked()
 def rms_error(history: Any, target: Any, distribution: Any = None) -> jax.Array:
     """The root mean square error along the last axis, weighted by `distribution` if given.
 
@@ -44,6 +47,7 @@ def confidence_band(curves: Any, level: Any = 0.95) -> tuple[jax.Array, jax.Arra
 
 
 @jax.jit
+@unchecked()
 def _band(curves: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     mean = curves.mean(axis=0)
     margin = ndtri((1 + level) / 2) * curves.std(axis=0, ddof=1) / len(curves) ** 0.5

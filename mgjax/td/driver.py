@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mgjax._jax.blocks import check_devices
+from mgjax._jax.checking import unchecked
 from mgjax._jax.errors import error_if
 from mgjax._jax.pytree import is_traced, replaced
 from mgjax._limits import check_index_range, check_memory
@@ -103,6 +104,7 @@ def run_episodes(
     )
 
 
+@unchecked()
 def _drive(
     key: jax.Array,
     learner: Learner,

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import is_traced, pytree, replaced, static
 from mgjax._limits import check_index_range, check_memory
@@ -39,12 +40,14 @@ class Features:
         """How many entries a vector stores, if known. It only guides the layout of coarse levels."""
         return 1
 
+    @unchecked()
     def pair(self, transition: Transition) -> tuple[Vector, Vector]:
         """φ(s) and φ(s'). Whatever follows a termination counts as zero."""
         after = self(transition.next_observation)
         after = replaced(after, values=jnp.where(transition.discount > 0, after.values, 0))
         return self(transition.observation), after
 
+    @unchecked()
     def values(self, weights: Any, observations: Any = None) -> jax.Array:
         """φ(s)ᵀθ, [..., n], for weights [..., features] and n observations: by default, all states.
 
@@ -74,6 +77,7 @@ class Features:
             return shape[:1]
         return shape[:1] if shape[1:] == (1,) else shape
 
+    @unchecked()
     def to_scipy(self, observations: Any = None) -> sp.csr_array:
         """The matrix Φ on the host, with one row for each observation: by default, for each state."""
         with jax.ensure_compile_time_eval():

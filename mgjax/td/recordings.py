@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import pytree
 from mgjax._limits import check_memory
 from mgjax.td._arguments import read_count
 from mgjax.td._loops.advance import begin, num_bytes, simulate
+from mgjax.td._loops.random import seed_key
 from mgjax.td.driver import run
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Agent, Simulator
@@ -20,12 +22,13 @@ from mgjax.td.transition import Transition
 @partial(jax.jit, static_argnames=("num_steps", "num_seeds"))
 def _sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None) -> Transition:
     def one(seed: Any) -> Transition:
-        own_key = jax.random.fold_in(key, seed)
+        own_key = seed_key(key, seed)
         return simulate(own_key, simulator, begin(own_key, None, simulator), num_steps)[1]
 
     return one(0) if num_seeds is None else jax.vmap(one)(jnp.arange(num_seeds))
 
 
+@unchecked()
 def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None = None) -> Transition:
     """The transitions that `run` learns from with this key, along axes [seeds, steps]."""
     simulator = simulator.looking_ahead()

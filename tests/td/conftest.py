@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -157,8 +156,3 @@ def case(x64):
         features[[state % 8, (3 * state + 1) % 8][: 1 + state % 3]] = rng.uniform(0.3, 1)
     first = np.kron(np.eye(4), [[1], [0.6]]) + np.kron(np.eye(4, k=1), [[0], [0.4]])
     return SimpleNamespace(transitions=transitions, phi=phi, interpolators=[first, rng.random((4, 2))])
-
-
-@pytest.fixture
-def key():
-    return jax.random.key(0)

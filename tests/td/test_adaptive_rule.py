@@ -42,8 +42,7 @@ def test_it_stays_bounded_on_random_chains():
         simulator = td.simulator(mrp, start=0 if rng.random() < 0.5 else None)
         history = td.run(jax.random.key(seed), learner, simulator, 20_000, record_every=100)[1]
         growth = abs(history).max(axis=1) / mg.evaluate(mrp.replace(reward=abs(mrp.reward))).value.max()
-        print(seed, decay, mrp, growth.max(), growth[-1])
-        assert growth.max() < 15 and growth[-1] < 5, seed
+        assert growth.max() < 10 and growth[-1] < 2, seed
         if seed % 50 == 49:
             jax.clear_caches()
 

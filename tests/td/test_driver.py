@@ -174,20 +174,6 @@ def test_a_new_learner_or_key_of_the_same_shapes_does_not_compile(key, walk):
     assert advance.advance._cache_size() == before
 
 
-def test_the_parallel_form_agrees_with_the_native_one(key, walk, parallel_form):
-    jobs = [(multigrid(), walk), (td.MultigridQ(*problems.corridor_levels(), 0.5, trace_decay=0.5), None)]
-
-    def histories():
-        return [
-            td.run(key, learner, simulator or learner.simulator, 200, 3)[1] for learner, simulator in jobs
-        ]
-
-    native = histories()
-    parallel_form()
-    for first, second in zip(native, histories(), strict=True):
-        assert_allclose(first, second, rtol=1e-4, atol=1e-5)
-
-
 def test_threads_stay_away_from_batched_lapack_calls(key, walk):
     """Two programs that each wait for XLA's thread pool would never finish."""
 

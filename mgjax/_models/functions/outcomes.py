@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.programs import float_dtype
 
 # (state, action, params) -> (next states, probabilities, rewards, terminated)
@@ -48,6 +49,7 @@ def checked(function: Function, name: str) -> Callable[[Any, Any, Any], Outcomes
     return outcomes
 
 
+@unchecked()
 def _read(result: Any, state: Any) -> Outcomes:
     if not isinstance(result, tuple | list) or len(result) != 4:
         raise ValueError("it must return four things: next_states, probabilities, rewards and terminated.")
@@ -74,7 +76,7 @@ def _read(result: Any, state: Any) -> Outcomes:
         if jnp.issubdtype(probabilities.dtype, jnp.floating)
         else probabilities.astype(float_dtype()),
         rewards.astype(float_dtype()),
-        terminated != 0,
+        terminated.astype(bool),
     )
 
 

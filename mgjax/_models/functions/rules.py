@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import Leaf, pytree, replaced, static
 from mgjax._jax.tracing import Traced, as_arrays, shapes_of
 from mgjax._models.checks import sum_tolerance
@@ -88,6 +89,7 @@ class Rules:
         leaves = zip(jax.tree.leaves(self.space.state(index)), self.template[1], strict=True)
         return self.step([leaf.astype(like.dtype) for leaf, like in leaves], action, self.params)
 
+    @unchecked()
     def moves(self, index: Any, action: Any, dtype: Any) -> Moves:
         """For one traced pair. The function keeps its own dtypes, and the rest is in `dtype`."""
         outcomes = self.outcomes(index, action)
@@ -147,6 +149,7 @@ class Rules:
         chances = jnp.where((outcomes.probabilities > 0) & ~outcomes.terminated, outcomes.probabilities, 0)
         return targets.ravel(), (chances.astype(np.float64)[:, None] * weights).ravel()
 
+    @unchecked()
     def differentiable_moves(self, indices: jax.Array, actions: jax.Array) -> Moves:
         """The moves of these pairs, in the dtype of JAX's mode.
 

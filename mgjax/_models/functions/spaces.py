@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.forms import namespace, stop_gradient
 from mgjax._jax.programs import float_dtype, on_host, put
 from mgjax._jax.pytree import assign, is_traced, pytree, static
@@ -55,6 +56,7 @@ class Space:
         states = self.state(np.arange(self.size, dtype=np.int32))
         return put(jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), states, self.template))
 
+    @unchecked()
     def index(self, state: Any) -> jax.Array:
         """The number of a state; on a `Grid`, of the nearest node. A traced one that is not there has -1."""
         indices, weights, inside = self._locate(state)
@@ -62,6 +64,7 @@ class Space:
         nearest = xp.take_along_axis(indices, weights.argmax(axis=-1)[..., None], axis=-1)[..., 0]
         return put(xp.where(inside, nearest, -1))
 
+    @unchecked()
     def interpolate(self, values: Any, state: Any) -> jax.Array:
         """`values`, [S, ...], at a state. A traced one that is not there gives NaN."""
         indices, weights, inside = self._locate(state)

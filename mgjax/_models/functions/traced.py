@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from mgjax._jax.blocks import BLOCK
+from mgjax._jax.checking import unchecked
 from mgjax._jax.precise import Precise
 from mgjax._jax.programs import compiled
 from mgjax._jax.pytree import Leaf, assemble, pytree, replaced, static
@@ -47,6 +48,7 @@ def _slots(rules: Rules, actions: jax.Array) -> Moves:
     return Moves(*wide, *(part.reshape(actions.shape).T for part in moves[2:]))
 
 
+@unchecked()
 def traced_table(rules: Rules, actions: Any) -> tuple[Table, jax.Array, jax.Array]:
     """The table, the chance of ending and the reward: of a policy [S], or of all actions [A, S]."""
     moves, size = compiled(_slots, rules, actions.reshape(-1, rules.space.size)), rules.space.size

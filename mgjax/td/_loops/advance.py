@@ -14,6 +14,7 @@ from mgjax._jax.platforms import by_platform
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import replaced
 from mgjax._sparse.layouts import row
+from mgjax.td._loops.random import seed_key
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Agent, Simulator
 
@@ -198,7 +199,7 @@ def advance(
     """Run these seeds from `start`: a run's state with a seed axis, a learner's without, or None."""
 
     def one(seed: jax.Array) -> tuple[RunState, Any]:
-        own_key = jax.random.fold_in(key, seed)
+        own_key = seed_key(key, seed)
         if isinstance(start, RunState):
             state = jax.tree.map(lambda leaf: leaf[seed], start)
         else:

@@ -6,6 +6,7 @@ as much as a whole TD step.
 """
 
 import enum
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,19 @@ def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.A
             second = first ^ ((second << bits) | (second >> (32 - bits)))
         first, second = first + words[group % 3], second + (words[(group + 1) % 3] + np.uint32(group))
     return first, second
+
+
+def _as_threefry(key: jax.Array) -> jax.Array:
+    """Under `vmap`, a key of another kind gives numbers that depend on the rest of the batch."""
+    key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    if jax.random.key_impl(key) == "threefry2x32":
+        return key
+    words = jax.random.key_data(key)
+    return jax.random.wrap_key_data(jnp.stack(threefry(words[:2], words[2], words[3])), impl="threefry2x32")
+
+
+def seed_key(key: jax.Array, seed: Any) -> jax.Array:
+    return jax.random.fold_in(_as_threefry(key), seed)
 
 
 def random_words(key: jax.Array, steps: jax.Array, stream: Stream) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from mgjax._jax.native import count_work
 from mgjax._progress import progress_bar
 from mgjax.td._loops.advance import Plan, begin, simulate_and_learn
+from mgjax.td._loops.random import seed_key
 from mgjax.td.learners.base import Learner, RunState
 from mgjax.td.simulators.base import Simulator
 
@@ -55,7 +56,7 @@ def first_state(
 ) -> RunState:
     """So that the first segment is a continued run like the others, and shares their program."""
     start = learner.init() if start is None else start
-    return jax.vmap(lambda seed: begin(jax.random.fold_in(key, seed), start, simulator))(
+    return jax.vmap(lambda seed: begin(seed_key(key, seed), start, simulator))(
         jnp.arange(num_seeds, dtype=jnp.int32)
     )
 

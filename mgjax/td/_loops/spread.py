@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mgjax._jax.native import equations
+from mgjax._jax.programs import in_isolation
 from mgjax._jax.pytree import is_traced
 from mgjax.td._loops.advance import Plan, advance
 
@@ -44,9 +45,12 @@ def _on_mesh(arguments: Any, plan: Plan, num_seeds: int, mesh: Mesh) -> Any:
 
 def over_devices(arguments: Any, plan: Plan, num_seeds: int, devices: Sequence[Any]) -> Any:
     mesh = Mesh(np.array(devices), ("seeds",))
-    if not is_traced(arguments) and not mesh.is_multi_process:
-        arguments = jax.device_put(arguments, NamedSharding(mesh, PartitionSpec()))
-    return _on_mesh(arguments, plan, num_seeds, mesh)
+    if is_traced((arguments, jnp.zeros(()))):
+        return _on_mesh(arguments, plan, num_seeds, mesh)
+    with jax.set_mesh(None):  # The caller's own mesh may be another.
+        if not mesh.is_multi_process:
+            arguments = jax.device_put(arguments, NamedSharding(mesh, PartitionSpec()))
+        return _on_mesh(arguments, plan, num_seeds, mesh)
 
 
 @partial(jax.jit, static_argnames="num_seeds")
@@ -67,29 +71,29 @@ def _share_among_threads(arguments: Any, plan: Plan, num_seeds: int) -> np.ndarr
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     steps = num_seeds * plan.num_steps * (1 if plan.longest_episode is None else _TYPICAL_EPISODE)
     count, whole = min(cores, num_seeds, steps // _WORTH_A_THREAD), _groups(num_seeds, 1)
-    if count < 2 or is_traced((arguments, jnp.zeros(()))):
+    if count < 2:
         return whole
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
     if any(device.platform != "cpu" for leaf in arrays for device in leaf.devices()):
         return whole
     groups = _groups(num_seeds, count)
+    program = advance.trace(groups[0], *arguments, plan).jaxpr
+    if len(program.in_avals) > len(jax.tree.leaves((groups[0], arguments))) or is_traced(program.consts):
+        return whole  # A schedule or a simulator closes over a tracer.
     # A batched LAPACK call waits for XLA's thread pool, so programs that fill the pool would wait for ever.
-    return whole if _calls_batched_lapack(advance.trace(groups[0], *arguments, plan).jaxpr) else groups
+    return whole if _calls_batched_lapack(program) else groups
 
 
 def over_cores(arguments: Any, plan: Plan, num_seeds: int) -> Any:
     """A native loop uses one core, but programs that different threads start run side by side."""
-    first, *others = _share_among_threads(arguments, plan, num_seeds)
-    result = advance(first, *arguments, plan)  # This compiles, and returns while the program runs.
-    if not others:
-        return result
-    if is_traced(result):  # A schedule or a simulator closes over a tracer.
-        return _join([result, *(advance(seeds, *arguments, plan) for seeds in others)], num_seeds)
-    x64, device = jax.config.read("jax_enable_x64"), jax.config.jax_default_device  # type: ignore[attr-defined]
-
-    def in_thread(seeds: np.ndarray) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return jax.block_until_ready(advance(seeds, *arguments, plan))
-
-    with ThreadPoolExecutor(len(others)) as pool:
-        return _join([result, *pool.map(in_thread, others)], num_seeds)
+    seeds = _groups(num_seeds, 1)[0]
+    if is_traced((arguments, jnp.zeros(()))):
+        return in_isolation(lambda *given: advance(seeds, *given, plan), *arguments)
+    groups = _share_among_threads(arguments, plan, num_seeds)
+    if len(groups) == 1:
+        return advance(seeds, *arguments, plan)
+    # JAX's settings belong to a thread, so the others are given a program that is compiled already.
+    program = advance.trace(groups[0], *arguments, plan).lower().compile()
+    with ThreadPoolExecutor(len(groups)) as pool:
+        parts = pool.map(lambda own: jax.block_until_ready(program(own, *arguments)), groups)
+        return _join(list(parts), num_seeds)

@@ -11,6 +11,7 @@ from jax.experimental.sparse import BCOO
 from mgjax._coarsening.chain import Chain
 from mgjax._coarsening.classical import ruge_stuben_interpolator, strict_aggregation_interpolator
 from mgjax._coarsening.pairing import pair
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import is_traced, replaced
 from mgjax._models.mrp import MRP
 from mgjax._sparse.csr import without_diagonal
@@ -119,6 +120,7 @@ def sampled_interpolators(
     return _descend(lambda _: operator, max_levels, aggregation)
 
 
+@unchecked()
 def online_interpolators(
     features: Any,
     transitions: Transition,

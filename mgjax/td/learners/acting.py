@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, is_traced, pytree, static
 from mgjax.td._arguments import as_partial, read_scalar, step_size_at
 from mgjax.td._vectors import max_short, sum_short
@@ -43,6 +44,7 @@ class ActingLearner(Learner):
         """Q(s, ·) at one observation."""
         raise NotImplementedError
 
+    @unchecked()
     def action_probabilities(self, state: State, observation: Any, allowed: Any = None) -> jax.Array:
         """The chance [A] that it takes each action at one observation. Equal best actions share evenly."""
         odds = self._odds(state, observation, allowed)

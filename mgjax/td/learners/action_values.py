@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, replaced, static
 from mgjax._limits import check_index_range
 from mgjax.td._arguments import put, read_count, read_step_size, step_size_at
@@ -92,6 +93,7 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         return state.weights.mix_rows(self.basis(observation), self.num_actions)
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         self._accept(transition)
         here, (visits, bounds, forbidden) = self.basis(transition.observation), state.memory

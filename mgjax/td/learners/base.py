@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import is_traced, pytree
 from mgjax.td._arguments import read_floats, read_scalar
@@ -113,6 +114,7 @@ class Learner:
 
 
 @jax.jit
+@unchecked()
 def _weights(learner: Learner, state: Any) -> jax.Array:
     estimate = learner.estimate
     for _ in range(jax.tree.leaves(state)[0].ndim - jax.tree.leaves(jax.eval_shape(learner.init))[0].ndim):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import pytree
 from mgjax.td.learners.base import State, follow_trace, next_decay
 from mgjax.td.learners.linear import LinearLearner
@@ -40,6 +41,7 @@ class EmphaticTD(LinearLearner):
         return jnp.zeros((), weights.dtype)
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
         error = state.temporal_difference(here, after, transition)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, replaced
 from mgjax.td._vectors import Sum, Vector, computed_once, dense
 from mgjax.td.learners.base import State, follow_trace
@@ -50,6 +51,7 @@ class TDC(LinearLearner):
         return replaced(state, weights=Sum.of(jnp.pad(state.weights.total, (0, self.basis.num_features))))
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax import native
+from mgjax._jax.checking import unchecked
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import assign, pytree, replaced
 from mgjax._limits import check_memory
@@ -105,6 +106,7 @@ class LSTD(_LeastSquares):
         return State.initial(right, self.trace_decay, _Matrix.like(self._identity()))
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.features.pair(transition)
         direction, trace = follow_trace(state.trace, self.trace_decay, here, transition)
@@ -157,6 +159,7 @@ class _Recursive(_LeastSquares):
         return _Inputs(*self.features.pair(transition), numbers, self.trace_decay, None)
 
     @jax.jit
+    @unchecked()
     def update(self, state: Any, transition: Transition) -> Any:
         inputs = self._inputs(state[0].step, transition)
         return (

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 from jax import lax
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, is_traced, pytree, replaced, static
 from mgjax._models.mdp import MDP
 from mgjax._sparse.layouts import row
@@ -184,6 +185,7 @@ class MultigridQ(ActingLearner):
             lambda state: (state.memory.level > 0) & (state.step >= state.memory.end), refine, state
         )
 
+    @unchecked()
     def init(self, weights: Any = None) -> State:
         """The state before any transition, with the table [S, A], flat or not, or zeros."""
         table, coarsest = self._read_table(weights)[0], jnp.asarray(len(self.gap_scales) - 1, jnp.int32)
@@ -192,6 +194,7 @@ class MultigridQ(ActingLearner):
         )
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         self._accept(transition)
         index, one = read_index(transition.observation, self.features.num_states)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, replaced
 from mgjax.td._arguments import read_scalar
 from mgjax.td._levels import Levels
@@ -98,6 +99,7 @@ class SimultaneousMultigridTD(TD):
         return _Memory(Sum.of(zeros), *((None, None) if self.trace_decay is None else (zeros, zeros[0])))
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         if self.step_size is not None:
             return TD.update(self, state, transition)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, static
 from mgjax.td._vectors import Vector
 from mgjax.td.learners.base import State, follow_trace
@@ -45,6 +46,7 @@ class TD(LinearLearner):
         assign(self, replacing=bool(replacing))
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
         error = state.temporal_difference(here, after, transition)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import pytree
 from mgjax.td._vectors import Vector, computed_once, dense
 from mgjax.td.learners.base import State, Trace, next_decay, weighted
@@ -39,6 +40,7 @@ class TrueOnlineTD(LinearLearner):
         return jnp.zeros((), weights.dtype)
 
     @jax.jit
+    @unchecked()
     def update(self, state: State, transition: Transition) -> State:
         here, after = self.basis.pair(transition)
         return true_online_step(state, self.trace_decay, here, after, self._steps(state, here), transition)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
+from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import is_traced
 from mgjax._models import checks
 from mgjax._models.functions.model import FunctionMDP
@@ -26,6 +27,7 @@ from mgjax.td.simulators.visits import read_start
 from mgjax.td.simulators.world import WorldSimulator
 
 
+@unchecked()
 def simulator(
     model: MRP | MDP,
     iid: bool = False,

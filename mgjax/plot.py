@@ -42,6 +42,10 @@ def values(
     Args:
         label: of the colour bar. None leaves the bar out.
         style: for `imshow`.
+
+    Examples:
+        >>> len(plot.values(mg.Lattice((2, 2)), [0, 1, 2, 3]).images)
+        1
     """
     image = _image(space, np.asarray(values), axes, **style)
     if label is not None:
@@ -52,7 +56,12 @@ def values(
 def policy(
     space: Space, policy: Any, axes: Axes | None = None, *, names: Sequence[Any] | None = None
 ) -> Axes:
-    """Actions [S], or the likeliest action of probabilities [S, A]. `names` labels the actions."""
+    """Actions [S], or the likeliest action of probabilities [S, A]. `names` labels the actions.
+
+    Examples:
+        >>> len(plot.policy(mg.Lattice((2, 2)), [0, 1, 1, 0], names=["left", "right"]).images)
+        1
+    """
     policy = np.asarray(policy)
     count = (
         len(names) if names is not None else policy.shape[1] if policy.ndim == 2 else int(policy.max()) + 1
@@ -67,7 +76,12 @@ def policy(
 
 
 def curves(steps: Any, curves: Any, axes: Axes | None = None, *, level: float = 0.95, **style: Any) -> Axes:
-    """The mean over seeds of curves [seeds, steps], inside its confidence band. `style` is for `plot`."""
+    """The mean over seeds of curves [seeds, steps], inside its confidence band. `style` is for `plot`.
+
+    Examples:
+        >>> len(plot.curves([1, 2], [[3, 2], [5, 1]], label="TD").lines)
+        1
+    """
     if np.ndim(curves) != 2 or np.shape(curves)[1:] != np.shape(steps):
         raise ValueError(f"curves must have shape [seeds, {np.size(steps)}], not {np.shape(curves)}.")
     axes = axes or plt.subplots()[1]

@@ -1,8 +1,16 @@
+import gc
+import os
+
 import jax
 import pytest
 
 from mgjax._jax import platforms
 from mgjax._jax.pytree import replaced
+
+# Each worker has one core, which BLAS's idle threads would take from it.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Tracing makes many objects that live long, and looking through them again and again is slow.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture
@@ -29,17 +37,27 @@ def form(request):
     return compiled if request.param == "compiled" else lambda solve: solve
 
 
+_optimising = [True]
+
+
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
     """Most tests take less time than optimising their code would. The others ask for `optimised`."""
-    jax.config.update("jax_disable_most_optimizations", "optimised" not in request.fixturenames)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    wanted = "optimised" in request.fixturenames
+    if wanted and not _optimising[0]:
+        jax.clear_caches()  # JAX would hand back programs that were compiled without optimisation.
+    _optimising[0] = wanted
+    jax.config.update("jax_disable_most_optimizations", not wanted)
 
 
 @pytest.fixture
 def optimised():
-    """Compile as users do."""
+    """Compile as users do. Ask for this wherever rounding or fusion matters."""
+
+
+def pytest_collection_modifyitems(items):
+    """Optimised tests go first and the parallel form's last, so that caches are seldom cleared."""
+    items.sort(key=lambda item: ("optimised" not in item.fixturenames, "parallel_form" in item.fixturenames))
 
 
 @pytest.fixture

@@ -60,6 +60,7 @@ def test_value_iteration_stops_at_the_same_sweep(parallel_form):
     assert_allclose(strided.value, mg.policy_iteration(maze).value, atol=float(strided.error_bound) + 1e-6)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_learners_agree_with_their_native_form(key, parallel_form):
     walk, rooms = td.simulator(problems.random_walk(16)), problems.slippery_rooms(5, 0.9)
     size, paper = rooms.num_states, td.MultigridQ(*problems.corridor_levels(), 0.5, 0.5, phase_steps=40)

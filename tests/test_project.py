@@ -7,18 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 
-from mgjax._control import average as average_control
-from mgjax._control import finite_horizon
-from mgjax._evaluation import average, discounted, stationary
-from mgjax._models import mdp, mrp
-from mgjax._models.functions import spaces
-from mgjax.td import estimation
-from mgjax.td.simulators import known
+import mgjax as mg
+from mgjax import plot, problems, td
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 LAYERS = [
     "_limits",
     "_progress",
@@ -44,7 +42,8 @@ def code_blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)], ids=lambda page: page.name)
-def test_every_code_block_runs(page):
+def test_every_code_block_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "manual"}
     for block in code_blocks(page):
         if "import gymnax" in block:
@@ -58,13 +57,23 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "module",
-    [mrp, mdp, spaces, discounted, average, stationary, average_control, finite_horizon, estimation, known],
-)
-def test_docstring_examples(module):
-    results = doctest.testmod(module)
-    assert results.attempted and not results.failed
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (mg, td, problems, plot)
+    for name in module.__all__
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_an_example_that_runs(name):
+    if "gymnax" in name:
+        pytest.importorskip("gymnax")
+    known = {"mg": mg, "td": td, "problems": problems, "plot": plot, "jax": jax, "np": np}
+    runner = doctest.DocTestRunner()
+    for example in doctest.DocTestFinder().find(PUBLIC[name], name, extraglobs=known):
+        runner.run(example)
+    plt.close("all")
+    assert runner.tries and not runner.failures
 
 
 def imports(path):

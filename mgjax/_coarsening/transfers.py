@@ -44,6 +44,11 @@ class RugeStuben:
 
     Args:
         threshold: the ε of (3.7.62), above which a dependence is strong.
+        restriction: "transpose" restricts by Pᵀ, and "pseudo-inverse" by (PᵀP)⁻¹Pᵀ.
+
+    Examples:
+        >>> len(mg.build_hierarchy(problems.random_walk(64), mg.RugeStuben()).operators)
+        3
     """
 
     threshold: float = classical.THRESHOLD
@@ -58,7 +63,14 @@ class RugeStuben:
 
 @dataclass(frozen=True)
 class StrictAggregation:
-    """The same split as `RugeStuben`, with each F-point copying one C-point: (3.7.64) of Ziv (2004)."""
+    """The same split as `RugeStuben`, with each F-point copying one C-point: (3.7.64) of Ziv (2004).
+
+    Its arguments are those of `RugeStuben`.
+
+    Examples:
+        >>> len(mg.build_hierarchy(problems.random_walk(64), mg.StrictAggregation()).operators)
+        3
+    """
 
     threshold: float = classical.THRESHOLD
     restriction: Restriction = "pseudo-inverse"

@@ -33,12 +33,38 @@ def read_temperature(temperature: Any) -> Precise | None:
 
 
 def advantages(mdp: MDP, value: Any) -> jax.Array:
-    """A(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s') - v(s), as [S, A]; -inf where forbidden or doomed."""
+    """A(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s') - v(s), as [S, A]; -inf where forbidden or doomed.
+
+    Args:
+        mdp: a decision process with S states and A actions.
+        value: [S], any value of the states.
+
+    Returns:
+        An array [S, A].
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> print(mg.advantages(mdp, [4]))
+        [[-1.  0.]]
+    """
     return _apply(_advantages, mdp, value)
 
 
 def action_values(mdp: MDP, value: Any) -> jax.Array:
-    """Q(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s'), as [S, A]; -inf where forbidden or doomed."""
+    """Q(s, a) = r(s, a) + γ·Σ P(s' | s, a)·v(s'), as [S, A]; -inf where forbidden or doomed.
+
+    Args:
+        mdp: a decision process with S states and A actions.
+        value: [S], any value of the states.
+
+    Returns:
+        An array [S, A].
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> print(mg.action_values(mdp, [4]))
+        [[3. 4.]]
+    """
     return _apply(_action_values, mdp, value)
 
 
@@ -47,6 +73,16 @@ def greedy_policy(mdp: MDP, value: Any, *, temperature: Any = None) -> jax.Array
 
     Ties go to the first action. With discount 1 they go to one that leads towards the end, as an
     action that loops forever ties with the best one and yet earns nothing.
+
+    Args:
+        mdp: a decision process with S states and A actions.
+        value: [S], any value of the states.
+        temperature: τ, a positive scalar.
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> print(mg.greedy_policy(mdp, [4]))
+        [1]
     """
     return _apply(_greedy, mdp, value, read_temperature(temperature))
 

@@ -43,7 +43,12 @@ FIRST_COMPLEMENT = 1e-6
 
 @pytree
 class AverageOptimum(AverageReward):
-    """An optimal policy [S], with its gain and bias. The bounds hold for the optimal gain too."""
+    """An optimal policy [S], with its gain and bias. The bounds hold for the optimal gain too.
+
+    Examples:
+        >>> print(mg.optimise_average(mg.MDP([[[1], [1]]], [[1, 2]], 1)).policy)
+        [1]
+    """
 
     policy: jax.Array
     num_iterations: jax.Array
@@ -65,9 +70,10 @@ def optimise_average(
     `evaluate_average(mdp.under(policy))` are. Under `jit` and `vmap` the search for the policy calls the
     host.
 
-    >>> best = optimise_average(MDP([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[1, 0], [2, 3]], 1))
-    >>> print(best.policy, best.gain)
-    [1 0] [2. 2.]
+    Examples:
+        >>> best = optimise_average(MDP([[[1, 0], [0, 1]], [[0, 1], [1, 0]]], [[1, 0], [2, 3]], 1))
+        >>> print(best.policy, best.gain)
+        [1 0] [2. 2.]
     """
     require_mdp(mdp)
     tolerance, fixed = read_tolerance(rtol, state_rtol, UNLIMITED), detached(mdp) if is_traced(mdp) else mdp

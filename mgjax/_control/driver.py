@@ -6,6 +6,7 @@ A method is a pure step from one value to the next. An aim says how small each s
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import chex
 import numpy as np
 
 from mgjax._control.bellman import Backup, Bellman
@@ -52,6 +53,8 @@ class Aim(Protocol):
 
 
 def begin(bellman: Bellman, aim: Aim, value: Pair, policy: Any, memory: Any) -> Progress:
+    chex.assert_rank(bellman.reward, 2)
+    chex.assert_shape(list(value), bellman.reward.shape[1:])
     xp = namespace(value)
     backup, allowed, unsettled = aim.inspect(bellman, value, policy)
     policy = backup.policy if policy is None else policy

@@ -45,6 +45,12 @@ class Optimum:
         converged: whether `error_bound` is at most rtol·max|value|, and each state's bound at most
             state_rtol times its own scale.
         log_policy: with a temperature, log `policy`, which stays finite where a probability underflows.
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> soft = mg.policy_iteration(mdp, temperature=1)
+        >>> print(soft.policy.shape, soft.converged)
+        (1, 2) True
     """
 
     policy: jax.Array
@@ -94,6 +100,15 @@ def policy_iteration(
         progress: show a progress bar, which needs tqdm.
         callback: called with the value and its greedy policy after each iteration.
         devices: to share the greedy step of a model from a function, in one process or several.
+
+    Returns:
+        An `Optimum`, whose value solves v = max_a (r + γPv).
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> best = mg.policy_iteration(mdp)
+        >>> print(best.policy, best.value)
+        [1] [4.]
     """
     require_mdp(mdp)
     stepper: Stepper | None = None
@@ -135,6 +150,14 @@ def value_iteration(
     Args:
         hierarchy: used only for derivatives, and for that finish.
         order: "gauss-seidel" updates the states one by one, in index order. It suits the CPU.
+
+    Returns:
+        An `Optimum`.
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> print(f"{mg.value_iteration(mdp).value[0]:.4f}")
+        4.0000
     """
     if order not in ("synchronous", "gauss-seidel"):
         raise ValueError(f"order must be 'synchronous' or 'gauss-seidel', not {order!r}.")

@@ -32,6 +32,11 @@ class Schedule:
         value: [T + 1, S]. Row t is the value with T - t steps to go, so the last is `final_value`.
         policy: [T, S], the action at step t; with a temperature, probabilities [T, S, A]. None for a chain.
         log_policy: with a temperature, log `policy`, which stays finite where a probability underflows.
+
+    Examples:
+        >>> mdp = mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        >>> print(mg.backward_induction(mdp, 3).policy.shape)
+        (3, 1)
     """
 
     value: jax.Array
@@ -58,8 +63,9 @@ def backward_induction(
         reward: one for each step, in place of the model's: [T, S], or for a decision process [T, S, A].
             The actions that the model forbids stay forbidden.
 
-    >>> print(backward_induction(MRP([[1]], [1], 0.5), 2).value.ravel())
-    [1.5 1.  0. ]
+    Examples:
+        >>> print(backward_induction(MRP([[1]], [1], 0.5), 2).value.ravel())
+        [1.5 1.  0. ]
     """
     if not isinstance(model, MRP | MDP):
         raise TypeError(f"Expected an MRP or an MDP, not {type(model).__name__}.")

@@ -13,6 +13,19 @@ def coarse_models(mrp: MRP, hierarchy: Hierarchy) -> tuple[MRP, ...]:
 
     A coarse state is a group of states, and its transitions, reward and discount are their averages.
     Its I - γP is the level's operator. Every level must aggregate, as with `StrictAggregation()`.
+
+    Args:
+        mrp: the finest chain.
+        hierarchy: one that was built for it.
+
+    Returns:
+        A tuple with an `MRP` for each level.
+
+    Examples:
+        >>> walk = problems.random_walk(64)
+        >>> pairs = mg.build_hierarchy(walk, mg.StrictAggregation(), max_levels=2)
+        >>> [chain.num_states for chain in mg.coarse_models(walk, pairs)]
+        [64, 32]
     """
     require_mrp(mrp)
     check_hierarchy(hierarchy, mrp.num_states)

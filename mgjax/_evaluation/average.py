@@ -35,6 +35,10 @@ class AverageReward:
         gain_bound: the same for `gain` alone, which is often far smaller.
         converged: whether `error_bound` is at most rtol times the largest entry of either, and each closed
             class's gain is within state_rtol of its mean absolute reward.
+
+    Examples:
+        >>> print(mg.evaluate_average(mg.MRP([[1]], [3], 1)).gain)
+        [3.]
     """
 
     gain: jax.Array
@@ -63,9 +67,10 @@ def evaluate_average(
     It takes no notice of the discount, and works under `jit`, `vmap` and any derivative. The chain may be
     periodic, and have transient states and several closed classes. The arguments are those of `evaluate`.
 
-    >>> result = evaluate_average(MRP([[0, 1], [1, 0]], [3, 1], 1))
-    >>> print(result.gain, result.bias)
-    [2. 2.] [ 0.5 -0.5]
+    Examples:
+        >>> result = evaluate_average(MRP([[0, 1], [1, 0]], [3, 1], 1))
+        >>> print(result.gain, result.bias)
+        [2. 2.] [ 0.5 -0.5]
     """
     require_mrp(mrp)
     if hierarchy is not None:

@@ -32,6 +32,11 @@ class Solution:
         converged: whether `error_bound` is at most rtol times the same norm of `value`, and each state's
             bound at most state_rtol times its own scale.
         num_cycles: the multigrid cycles or Krylov steps used; 0 for a direct solve.
+
+    Examples:
+        >>> solution = mg.evaluate(mg.MRP([[1]], [1], 0.5))
+        >>> print(solution.value, solution.error_bound < 1e-6)
+        [2.] True
     """
 
     value: jax.Array
@@ -83,9 +88,10 @@ def evaluate(
         throw: whether a failed solve raises, here or in a derivative. If not, `converged` is false
             and a failed derivative is NaN.
 
-    >>> solution = evaluate(MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99))
-    >>> print(f"{solution.value[0]:.3f}", solution.converged, solution.method)
-    50.623 True dense LU
+    Examples:
+        >>> solution = evaluate(MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99))
+        >>> print(f"{solution.value[0]:.3f}", solution.converged, solution.method)
+        50.623 True dense LU
     """
     require_mrp(mrp)
     tolerance = read_tolerance(rtol, state_rtol, UNLIMITED if max_cycles is None else max_cycles)
@@ -106,6 +112,17 @@ def occupancy(
     """Expected discounted visits from the distribution `start`: q = start + (γP)ᵀq, not normalised.
 
     The other arguments are those of `evaluate`, with `rtol` measured in the 1-norm.
+
+    Args:
+        mrp: a chain with S states.
+        start: [S], the chance of starting in each state.
+
+    Returns:
+        A `Solution` whose value is q, [S].
+
+    Examples:
+        >>> print(mg.occupancy(mg.MRP([[0, 1], [0, 1]], [0, 0], 0.75), [1, 0]).value)
+        [1. 3.]
     """
     require_mrp(mrp)
     start = Precise.of(read_vector(start, "start", mrp.num_states, finite=True))

@@ -30,6 +30,10 @@ class History:
         residual_norms: ‖r - (I - γP)v‖₂ at the start and after each cycle.
         work: the computational units spent at the same moments. A unit is one sweep of value
             iteration, 2·nnz(P) + S operations, and set-up is not counted.
+
+    Examples:
+        >>> print(mg.iterate(mg.MRP([[1]], [1], 0.5), mg.Richardson(), 2).residual_norms)
+        [1.   0.5  0.25]
     """
 
     value: jax.Array
@@ -42,6 +46,15 @@ def iterate(mrp: MRP, method: Hierarchy | Smoother, num_cycles: int, *, guess: A
 
     Args:
         method: a hierarchy, for one cycle a step, or a smoother, for one sweep.
+        num_cycles: how many steps to take.
+        guess: [S], a value to start from.
+
+    Returns:
+        A `History`.
+
+    Examples:
+        >>> print(mg.iterate(mg.MRP([[1]], [1], 0.5), mg.Richardson(), 2).value)
+        [1.5]
     """
     require_mrp(mrp)
     if num_cycles < 0:

@@ -52,8 +52,9 @@ def stationary_distribution(
         rtol: the largest sum of all errors.
         state_rtol: the largest relative error in each state.
 
-    >>> print(stationary_distribution(MRP([[0.75, 0.25], [0.75, 0.25]], [0, 0], 1)).value)
-    [0.75 0.25]
+    Examples:
+        >>> print(stationary_distribution(MRP([[0.75, 0.25], [0.75, 0.25]], [0, 0], 1)).value)
+        [0.75 0.25]
     """
     require_mrp(mrp)
     if hierarchy is not None:

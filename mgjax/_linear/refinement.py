@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import numpy as np
 
 from mgjax._jax.forms import largest, namespace, when, while_loop
@@ -63,6 +64,7 @@ def refine(
     before the next rough solve. The rounding of large states then no longer swamps the small ones, and
     each round settles several more orders of magnitude.
     """
+    chex.assert_shape([task.rhs, operator.diagonal], (operator.size,))
     xp, transposed, zeros = namespace(task.rhs), solver.transposed, namespace(task.rhs).zeros_like(task.rhs)
     # The rough solver needs only the weight's shape.
     heaviest = xp.max(task.weight)

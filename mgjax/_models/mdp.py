@@ -44,6 +44,10 @@ class MDP(Process):
     Attributes:
         reward: [S, A], the expected reward; -inf where the action is forbidden.
         termination: [S, A], the chance of ending the episode.
+
+    Examples:
+        >>> mg.MDP([[[1], [1]]], reward=[[1, 2]], discount=0.5)
+        MDP(1 states, 2 actions, discount 0.5, dense)
     """
 
     permitted: Leaf  # `allowed` as given
@@ -143,8 +147,9 @@ class MDP(Process):
             reward: [pairs], or per transition [pairs, S].
             termination: [pairs].
 
-        >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[1, 0], [0, 1], [0, 1]], [1, 5, 0], 0.9)
-        MDP(2 states, 2 actions, discount 0.9, sparse)
+        Examples:
+            >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[1, 0], [0, 1], [0, 1]], [1, 5, 0], 0.9)
+            MDP(2 states, 2 actions, discount 0.9, sparse)
         """
         table = transition if is_sparse(transition) else checks.as_floats(transition, "transition")
         pairs = Pairs(states, actions, table.shape)
@@ -194,11 +199,12 @@ class MDP(Process):
             then: `(state, params) -> ` the same four, for what chance does after any action. The two make
                 one step: their rewards add up, and the discount applies once.
 
-        >>> from mgjax import Lattice
-        >>> def walk(state, action, params):
-        ...     return state + action, 1.0, -1.0, state[0] + action == 10
-        >>> MDP.from_function(walk, Lattice(10), num_actions=2, discount=0.9)
-        MDP(Lattice((10,)), 2 actions, discount 0.9, from a function)
+        Examples:
+            >>> from mgjax import Lattice
+            >>> def walk(state, action, params):
+            ...     return state + action, 1.0, -1.0, state[0] + action == 10
+            >>> MDP.from_function(walk, Lattice(10), num_actions=2, discount=0.9)
+            MDP(Lattice((10,)), 2 actions, discount 0.9, from a function)
         """
         from mgjax._models.functions.model import FunctionMDP  # a subclass, so it cannot be imported above
 

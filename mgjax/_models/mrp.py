@@ -34,8 +34,9 @@ class MRP(Process):
         reward: the expected reward of each state.
         termination: each state's chance of ending the episode.
 
-    >>> MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99)
-    MRP(2 states, discount 0.99, dense)
+    Examples:
+        >>> MRP([[0.6, 0.4], [0.4, 0.6]], [1, 0], 0.99)
+        MRP(2 states, discount 0.99, dense)
     """
 
     # The decision process and the policy that it came from, so that a simulator can pay their rewards, and

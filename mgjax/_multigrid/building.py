@@ -66,6 +66,13 @@ def build_hierarchy(
         form: coarsen A, AᵀA or AAᵀ, as in section 4.1.4 of Ziv (2004).
         platform: what to shape it for; by default, where the model is. One for a GPU has fewer levels,
             and its cycle launches few kernels. Either runs anywhere.
+
+    Returns:
+        A `Hierarchy`, to pass to a solver.
+
+    Examples:
+        >>> mg.build_hierarchy(problems.grid_walk(20)).num_states
+        400
     """
     require_mrp(mrp)
     if is_traced(mrp.dynamics):

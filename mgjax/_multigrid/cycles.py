@@ -30,6 +30,10 @@ class Cycle:
             the coarsest level and only interpolates and smooths. "full" does so with a V-cycle in
             place of the smoothing.
         pre_sweeps, post_sweeps: sweeps before and after the coarse correction.
+
+    Examples:
+        >>> mg.build_hierarchy(problems.random_walk(64), cycle=mg.Cycle("W", 2, 2)).schedule.shape
+        'W'
     """
 
     shape: Shape = "V"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +21,13 @@ from mgjax._sparse.operators import Operator
 
 @pytree
 class Hierarchy:
-    """Ever coarser versions of A = I - γP, made by `build_hierarchy`. A pytree."""
+    """Ever coarser versions of A = I - γP, made by `build_hierarchy`. A pytree.
+
+    Examples:
+        >>> walk = problems.random_walk(64)
+        >>> [matrix.shape for matrix in mg.build_hierarchy(walk, mg.RugeStuben()).interpolators]
+        [(64, 32), (32, 16)]
+    """
 
     levels: tuple[Level, ...]
     # The normal-equation forms cycle on AᵀA or AAᵀ, with Aᵀ applied before or after.
@@ -94,7 +101,20 @@ class Hierarchy:
         return result
 
     def cycle(self, residual: Any) -> jax.Array:
-        """One cycle: the correction to add to a value whose residual r - (I - γP)v is given."""
+        """One cycle: the correction to add to a value whose residual r - (I - γP)v is given.
+
+        The default cycle is not linear in the residual, because it scales each coarse correction by a
+        step that depends on it. So it cannot precondition a method that assumes a fixed matrix, such as
+        the `gmres`, `bicgstab` and `cg` of JAX or SciPy, and `jax.linear_transpose` does not apply to it.
+        Use a flexible method such as GCR, or build the hierarchy with `cycle=Cycle("W", 2, 4)`, which is
+        linear.
+
+        Args:
+            residual: [S].
+
+        Returns:
+            The correction, [S].
+        """
         residual = jnp.asarray(residual, float)
         if residual.shape != (self.num_states,):
             raise ValueError(f"residual must have shape ({self.num_states},), not {residual.shape}.")
@@ -123,6 +143,7 @@ def _traced_bcoo(operator: Operator) -> BCOO:
 
 def precondition(hierarchy: Hierarchy, residual: jax.Array) -> jax.Array:
     """One cycle, in the residual's dtype."""
+    chex.assert_axis_dimension(residual, 0, hierarchy.num_states)
     hierarchy = astype(hierarchy, residual.dtype)
     residual = residual if hierarchy.before is None else hierarchy.before @ residual
     correction = run_cycle(hierarchy.schedule, hierarchy.levels, residual)[0]

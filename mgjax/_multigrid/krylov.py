@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import numpy as np
 
 from mgjax._jax.forms import namespace, ratio, select, while_loop, with_row
@@ -41,6 +42,7 @@ def minimise_residual(
     need not be linear. It works in the residual's dtype, but adds the directions up in float64: they
     are large beside their images. Returns the correction and the steps taken.
     """
+    chex.assert_rank(residual, {1, 2})
     xp, batch = namespace(residual), residual.shape[1:]
     places = xp.arange(size, dtype=np.int32).reshape(size, *[1] * len(batch))
 

@@ -131,7 +131,7 @@ def _launches(level: Level) -> int:
     """About how many kernels a visit takes, as counted for an H100. XLA splits the products of long rows."""
     if level.restrictor is None:
         return 1
-    return 8 if level.eliminates else 15 if level.work > 9 * level.operator.size else 10
+    return 8 if level.eliminates else 15 if level.operator.weights.lengths.max() > 12 else 10
 
 
 def _parallel_visits(levels: Sequence[Level]) -> list[int]:

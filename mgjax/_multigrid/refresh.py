@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import chex
 import numpy as np
 
 from mgjax._jax.forms import materialised, namespace, ratio, repeat, while_loop
@@ -27,6 +28,7 @@ def refresh(levels: Sequence[Level], finest: Operator, needed: Any = True) -> tu
     relax q, coarsen with it, and scale each aggregate's q by the coarse solution. Repeating it finds
     where a drifting chain piles up, which a few local sweeps cannot see.
     """
+    chex.assert_equal_shape([finest.leak, finest.diagonal, levels[0].occupancy])
     xp = namespace(finest.diagonal)
 
     def improve(state: Any) -> Any:

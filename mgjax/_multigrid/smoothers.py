@@ -30,7 +30,12 @@ class Smoother(Protocol):
 
 @pytree
 class Richardson:
-    """v ← v + weight·(b - Av). On I - γP with weight 1 this is value iteration."""
+    """v ← v + weight·(b - Av). On I - γP with weight 1 this is value iteration.
+
+    Examples:
+        >>> print(mg.iterate(mg.MRP([[1]], [1], 0.5), mg.Richardson(), 1).value)
+        [1.]
+    """
 
     weight: float = static(default=1.0)
 
@@ -43,7 +48,12 @@ class Richardson:
 
 @pytree
 class Jacobi:
-    """v ← v + weight·D⁻¹(b - Av), where D is the diagonal of A."""
+    """v ← v + weight·D⁻¹(b - Av), where D is the diagonal of A.
+
+    Examples:
+        >>> print(mg.iterate(mg.MRP([[1]], [1], 0.5), mg.Jacobi(0.5), 1).value)
+        [1.]
+    """
 
     weight: float = static(default=0.8)
 
@@ -62,6 +72,11 @@ class GaussSeidel:
         order: "index"; "coarse-fine", the C-points and then the F-points, as in Ziv (2004); or
             "coloured", where states that are not neighbours move together. Only "coloured" is
             parallel, so choose it on a GPU.
+
+    Examples:
+        >>> chain = mg.MRP([[1, 0], [1, 0]], [1, 0], 0.5)
+        >>> print(mg.iterate(chain, mg.GaussSeidel("index"), 1).value)
+        [2. 1.]
     """
 
     order: Literal["index", "coarse-fine", "coloured"] = "coarse-fine"

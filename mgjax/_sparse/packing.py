@@ -5,6 +5,7 @@ Sizes are rounded up to a few standard ones, so that similar matrices share comp
 
 from typing import Any, NamedTuple
 
+import chex
 import numpy as np
 import scipy.sparse as sp
 
@@ -75,6 +76,7 @@ def pack(matrix: sp.csr_array, room: Room | None = None) -> tuple[Padded, np.nda
 
 def group(labels: np.ndarray, count: int) -> Groups:
     """The sums of entries by their label. Those past the end of `labels` belong to no group."""
+    chex.assert_rank(labels, 1)
     stages, members = [], np.argsort(labels, kind="stable").astype(np.int32)
     labels = labels.take(members)
     while True:

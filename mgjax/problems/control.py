@@ -17,6 +17,10 @@ def mountain_car(
 
     Ziv (2004) gives no parameters. The default discount, 0.6 a second, is unsourced, and the default
     time step, 0.23 / side, is fitted to the thesis's count of value iterations.
+
+    Examples:
+        >>> problems.mountain_car(10)
+        MDP(100 states, 2 actions, discount 0.988319760518, sparse)
     """
     if side < 2:
         raise ValueError(f"side must be at least 2, not {side}.")
@@ -49,7 +53,12 @@ def mountain_car(
 def slippery_maze(
     side: int = 32, discount: float = 0.999, *, slip: float = 0.3, wall_fraction: float = 0.25, seed: int = 0
 ) -> MDP:
-    """Four moves among random walls, each going astray with chance `slip`. Three cells pay 1."""
+    """Four moves among random walls, each going astray with chance `slip`. Three cells pay 1.
+
+    Examples:
+        >>> problems.slippery_maze(4)
+        MDP(16 states, 4 actions, discount 0.999, sparse)
+    """
     walls = random_walls(side**2, wall_fraction, seed)
     rates = np.where(np.eye(4, dtype=bool), 1 - slip, slip / 3)
     reward = np.zeros(side**2)
@@ -58,7 +67,12 @@ def slippery_maze(
 
 
 def two_queues(size: int = 32, discount: float = 0.9999, *, arrival_rate: float = 0.245) -> MDP:
-    """One server chooses between two queues. Lengths a and b cost (a² + 2b²) / size²."""
+    """One server chooses between two queues. Lengths a and b cost (a² + 2b²) / size².
+
+    Examples:
+        >>> problems.two_queues(4)
+        MDP(16 states, 2 actions, discount 0.9999, sparse)
+    """
     service = 1 - 2 * arrival_rate
     rates = [service, arrival_rate, 0, arrival_rate], [0, arrival_rate, service, arrival_rate]
     first, second = np.divmod(states(size, size), size)
@@ -74,7 +88,12 @@ def random_mdp(
     branching: int = 5,
     seed: int = 0,
 ) -> MDP:
-    """An independent `garnet` for each action."""
+    """An independent `garnet` for each action.
+
+    Examples:
+        >>> problems.random_mdp(10)
+        MDP(10 states, 4 actions, discount 0.999, sparse)
+    """
     count_states(num_states, weight=num_actions * branching / 5)
     parts = [random_moves(num_states, branching, seed + action) for action in range(num_actions)]
     return MDP([matrix for matrix, _ in parts], np.transpose([reward for _, reward in parts]), discount)

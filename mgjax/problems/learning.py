@@ -28,6 +28,10 @@ def four_rooms(side: int = 33, discount: float = 0.999) -> MRP:
     """A uniform walk in four rooms, with one door in each inner wall. One corner pays 1.
 
     The states are the free cells, in row-major order.
+
+    Examples:
+        >>> problems.four_rooms(9)
+        MRP(68 states, discount 0.999, sparse)
     """
     walls = _room_walls(side)
     free = np.flatnonzero(~walls)
@@ -39,6 +43,10 @@ def slippery_rooms(side: int = 33, discount: float = 0.999, *, slip: float = 0.2
 
     Every step costs 1, and the episode ends in the last corner. The states are the free cells, in row-major
     order.
+
+    Examples:
+        >>> problems.slippery_rooms(9)
+        MDP(68 states, 4 actions, discount 0.999, sparse)
     """
     blocked = _room_walls(side) & walls
     free = np.flatnonzero(~blocked)
@@ -55,6 +63,10 @@ def drifting_ring(
 
     The expected reward is one period of a cosine. A step's direction moves it up or down, with standard
     deviation `noise`, unless there is only one direction. The discount defaults to 0.5^(1/N).
+
+    Examples:
+        >>> problems.drifting_ring(8)
+        MRP(8 states, discount 0.917004043205, sparse)
     """
     if num_states < 3:
         raise ValueError(f"num_states must be at least 3, not {num_states}.")
@@ -81,6 +93,10 @@ def corridor_levels(num_states: int = 16, num_levels: int = 3, discount: float =
 
     The actions step left and right. Leaving on the right pays 1; at spacing h it pays γ^(h - 1), since
     the last state is that far from the end. The last state is extrapolated.
+
+    Examples:
+        >>> [model.num_states for model in problems.corridor_levels(16, 3)[0]]
+        [16, 8, 4]
     """
     models, interpolators = [], []
     for spacing in _check_levels(num_states, num_levels, "num_states"):
@@ -101,6 +117,10 @@ def grid_world_levels(side: int = 17, num_levels: int = 3, discount: float = 0.9
     """A square grid at spacings 1, 2, 4, ..., and its interpolators. `side - 1` is a multiple of each.
 
     The four actions step along the axes. Any action in the last corner pays 1 and ends the episode.
+
+    Examples:
+        >>> [model.num_states for model in problems.grid_world_levels(9, 3)[0]]
+        [81, 25, 9]
     """
     models = []
     for spacing in _check_levels(side - 1, num_levels, "side - 1"):

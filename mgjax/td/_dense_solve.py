@@ -7,6 +7,7 @@ keeps three digits.
 from collections.abc import Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,5 +80,6 @@ def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     """x with (Σ terms)·x = right. The matrix may be singular, if the equations are consistent."""
+    chex.assert_shape(list(terms), 2 * right.shape)
     # Batched LAPACK calls on several CPU devices can deadlock.
     return by_platform(in_turn(_solve), _solve, terms, right)

@@ -19,7 +19,16 @@ def _errors(history: Any, target: Any) -> jax.Array:
 
 @unchecked()
 def bias(history: Any, target: Any) -> jax.Array:
-    """The 2-norm of the mean error over seeds, [records]. Equation (6.2.4) of Ziv (2004)."""
+    """The 2-norm of the mean error over seeds, [records]. Equation (6.2.4) of Ziv (2004).
+
+    Args:
+        history: [seeds, records, features].
+        target: [features].
+
+    Examples:
+        >>> print(td.bias([[[1]], [[3]]], target=[2]))
+        [0.]
+    """
     errors = _errors(history, target)
     if errors.ndim != 3:
         raise ValueError(f"history must have axes [seeds, records, features], not shape {errors.shape}.")
@@ -31,6 +40,18 @@ def rms_error(history: Any, target: Any, distribution: Any = None) -> jax.Array:
     """The root mean square error along the last axis, weighted by `distribution` if given.
 
     It serves as a run's `record` too. For the error in value, pass `features.values(history)`.
+
+    Args:
+        history: [..., n].
+        target: [n].
+        distribution: [n], or None for equal weights.
+
+    Returns:
+        √(Σ dᵢ·(historyᵢ - targetᵢ)² / Σ dᵢ), with the leading axes of `history`.
+
+    Examples:
+        >>> print(td.rms_error([[1, 3]], target=[2, 2]))
+        [1.]
     """
     squares = _errors(history, target) ** 2
     if distribution is not None:
@@ -39,7 +60,14 @@ def rms_error(history: Any, target: Any, distribution: Any = None) -> jax.Array:
 
 
 def confidence_band(curves: Any, level: Any = 0.95) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The mean over seeds of curves [seeds, ...], and its lower and upper normal confidence limits."""
+    """The mean over seeds of curves [seeds, ...], and its lower and upper normal confidence limits.
+
+    The limits are the mean ± z·σ/√seeds, where z is the normal quantile for `level`.
+
+    Examples:
+        >>> print("{:.1f} {:.1f} {:.1f}".format(*td.confidence_band([1, 3], level=0.95)))
+        2.0 0.0 4.0
+    """
     curves = put(curves)
     if not curves.ndim or len(curves) < 2:
         raise ValueError(f"A band needs two or more seeds along the first axis, not shape {curves.shape}.")

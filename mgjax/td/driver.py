@@ -51,6 +51,11 @@ def run(
 
     Returns:
         The run's state, and the history: weights [seeds, records, features].
+
+    Examples:
+        >>> key, walk = jax.random.key(0), td.simulator(problems.random_walk(8))
+        >>> td.run(key, td.TD(td.tabular(8), 0.1), walk, 20, num_seeds=3, record_every=10)[1].shape
+        (3, 2, 8)
     """
     num_steps = read_count(num_steps, "num_steps")
     plan = Plan(num_steps, num_steps if record_every is None else read_count(record_every, "record_every"))
@@ -95,6 +100,15 @@ def run_episodes(
         max_steps: an episode that lasts this long is an error. To truncate episodes, give the simulator
             `max_episode_steps`.
         throw: if false, a seed that diverges or reaches `max_steps` stops, and its further returns are NaN.
+
+    Returns:
+        The named tuple (weights, returns, lengths), with axes [seeds, episodes, ...]. The weights are those
+        at each episode's end, and a return is the plain sum of its rewards.
+
+    Examples:
+        >>> key, walk = jax.random.key(0), td.simulator(problems.random_walk(8), max_episode_steps=5)
+        >>> print(td.run_episodes(key, td.TD(td.tabular(8), 0.1), walk, 3).lengths)
+        [5 5 5]
     """
     plan = Plan(read_count(num_episodes, "num_episodes"), 1, read_count(max_steps, "max_steps"))
     if isinstance(simulator, Simulator) and not simulator.may_end:

@@ -51,6 +51,13 @@ def fixed_point(
             the behaviour's `stationary_distribution`.
         start, policy, target: as in `simulator`.
         emphatic: whether to give `EmphaticTD`'s limit, where D is λD + (1 - λ)(I - γPᵀ)⁻¹D.
+
+    Returns:
+        The weights θ, [features].
+
+    Examples:
+        >>> print(td.fixed_point(mg.MRP([[0, 1], [1, 0]], [3, 1], 0.5), np.ones((2, 1))))
+        [4.]
     """
     if is_traced((mrp, features, trace_decay, distribution, start, policy, target)):
         raise TypeError("The fixed point is solved on the host, so its arguments cannot be traced.")

@@ -44,6 +44,11 @@ def estimate_mrp(transitions: Transition, num_states: int) -> MRP:
 
     Off-policy, each step counts by its ratio, so this is the target's chain. Memory is in proportion to
     the states and transitions. A state that was never left is worth 0.
+
+    Examples:
+        >>> steps = td.Transition([0, 1], reward=[1, 0], discount=0.5, next_observation=[1, 0])
+        >>> print(td.estimate_mrp(steps, num_states=2).reward)
+        [1. 0.]
     """
     num_states, transitions = read_count(num_states, "num_states"), flatten(transitions)
     weights = (
@@ -58,9 +63,10 @@ def estimate_mdp(transitions: Transition, num_states: int, num_actions: int) -> 
     Its optimum is the model-based yardstick for a learner of action values. An action that was never tried
     is forbidden, so that a policy cannot prefer it for nothing. A state that was never left is worth 0.
 
-    >>> steps = Transition([0, 0], [1, 3], 0.5, [0, 0], action=[1, 1])
-    >>> print(estimate_mdp(steps, num_states=1, num_actions=2).reward)
-    [[-inf   2.]]
+    Examples:
+        >>> steps = Transition([0, 0], [1, 3], 0.5, [0, 0], action=[1, 1])
+        >>> print(estimate_mdp(steps, num_states=1, num_actions=2).reward)
+        [[-inf   2.]]
     """
     shape = read_count(num_states, "num_states"), read_count(num_actions, "num_actions")
     check_index_range(shape[0] * shape[1], "A row for every state and action")

@@ -27,6 +27,10 @@ class Features:
 
     `num_states` is None unless the observations are the indices of that many states. An observation
     that has no features gives NaN, which a run reports.
+
+    Examples:
+        >>> print(td.tabular(3).values([10, 20, 30], [2, 0]))
+        [30. 10.]
     """
 
     num_features: int = static()
@@ -135,7 +139,12 @@ class Tabular(Features):
 
 
 def tabular(num_states: int) -> Features:
-    """One indicator for each state."""
+    """One indicator for each state.
+
+    Examples:
+        >>> print(td.tabular(3)(1).to_dense())
+        [0. 1. 0.]
+    """
     num_states = read_count(num_states, "num_states")
     return Tabular(num_states, num_states)
 
@@ -195,6 +204,10 @@ def matrix_features(matrix: Any) -> Features:
     """Row s of Φ, [states, features], for state s. A step costs as much as the longest row.
 
     Any dense or sparse form is accepted, and a dense one may be traced.
+
+    Examples:
+        >>> print(td.matrix_features([[1, 0], [1, 2]]).values([1, 1]))
+        [1. 3.]
     """
     if is_traced(matrix) and not is_sparse(matrix) and jnp.ndim(matrix) == 2:
         return Table(matrix.shape[1], matrix.shape[0], None, put(matrix))
@@ -258,6 +271,10 @@ def tile_coding(low: Any, high: Any, tiles: Any = 8, num_tilings: int = 8) -> Ti
         low, high: the corners of the box. An observation outside counts as the nearest point inside.
         tiles: how many tiles span the box: one number, or one for each dimension.
         num_tilings: tiling k is shifted by k·(1, 3, 5, ...)/num_tilings of a tile.
+
+    Examples:
+        >>> td.tile_coding([0, 0], [1, 1], tiles=4, num_tilings=2).num_features
+        50
     """
     low, high = np.ravel(as_numpy(low, "low")), np.ravel(as_numpy(high, "high"))
     if low.shape != high.shape or not (np.isfinite(high - low) & (low < high)).all():
@@ -308,5 +325,9 @@ def function_features(function: Callable[[Any], Any], num_features: int) -> Feat
     """Any JAX function of one observation.
 
     It returns a vector [num_features], or a pair (indices, values) for sparse features.
+
+    Examples:
+        >>> print(td.function_features(lambda x: x ** np.arange(3), 3).values([1, 1, 1], [2.0]))
+        [7.]
     """
     return Function(read_count(num_features, "num_features"), None, as_partial(function))

@@ -30,7 +30,21 @@ def _sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int
 
 @unchecked()
 def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int | None = None) -> Transition:
-    """The transitions that `run` learns from with this key, along axes [seeds, steps]."""
+    """The transitions that `run` learns from with this key, along axes [seeds, steps].
+
+    Args:
+        simulator: one with a fixed policy, or with no actions.
+        num_steps: how many transitions to draw for each seed.
+        num_seeds: without it there is no seed axis.
+
+    Returns:
+        One `Transition` whose arrays have those leading axes.
+
+    Examples:
+        >>> key, walk = jax.random.key(0), td.simulator(problems.random_walk(8))
+        >>> td.sample(key, walk, 10, num_seeds=2).reward.shape
+        (2, 10)
+    """
     simulator = simulator.looking_ahead()
     num_steps = read_count(num_steps, "num_steps")
     num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")
@@ -69,6 +83,11 @@ def replay(
     """Learn from recorded transitions [steps], in order. For several recordings, use `jax.vmap`.
 
     The options are those of `run`. Returns the learner's state, and the history [records, features].
+
+    Examples:
+        >>> steps = td.Transition([0, 1], reward=[1, 0], discount=0.5, next_observation=[1, 0])
+        >>> print(td.replay(td.TD(td.tabular(2), 1.0), steps)[1])
+        [[1.  0.5]]
     """
     if transitions.reward.ndim != 1:
         raise ValueError(

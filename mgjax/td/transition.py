@@ -36,6 +36,11 @@ class Transition:
 
     Attributes:
         complement: 1 - discount. In float32 it tells apart discounts near 1 that round alike.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> print(step.temporal_difference(value=1, next_value=4))
+        2.0
     """
 
     observation: Any

@@ -87,6 +87,7 @@ def test_few_cycles_reach_the_float64_truth(name, compiled):
     assert_close(solution.value, direct_value(*arrays))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_float32_is_right_near_discount_one(form, optimised):
     transition, reward, _ = models.CHAINS["greedy"](2500)
     for discount in (0.999999, 1 - 1e-7):

@@ -13,6 +13,8 @@ from experiments.benchmarks import hard_models as hard
 from mgjax import problems
 from tests.references import assert_close, compilations, direct_value
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def mrp_of(arrays):
     return mg.MRP(*arrays, substochastic=True)

@@ -171,6 +171,7 @@ def per_state(discount, size):
 
 
 @pytest.mark.parametrize("method", ["dense LU", "multigrid"])
+@pytest.mark.usefixtures("optimised")
 def test_each_method_compiled(mode, optimised, method):
     pattern, solve = compiled_solver(mode, method, False)
     _, solve_or_raise = compiled_solver(mode, method, True)
@@ -241,6 +242,7 @@ def test_control_on_hundreds_of_states(mode):
 
 
 @pytest.mark.parametrize("method", ["dense LU", "multigrid"])
+@pytest.mark.usefixtures("optimised")
 def test_control_compiled(mode, optimised, method):
     pattern = two_bands(200 if method == "multigrid" else 12)
     size, hierarchy = pattern.shape[1], None

@@ -4,6 +4,7 @@ import os
 import re
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -233,3 +234,26 @@ def test_a_long_run_goes_in_segments_that_equal_one_program(monkeypatch):
         *map(jax.tree.leaves, (td.run(*job, num_seeds=3, record_every=100), whole)), strict=True
     ):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
+def test_a_jitted_step_is_traced_once_for_any_numbers(key, walk):
+    """So a state keeps its structure and dtypes from step to step."""
+
+    @jax.jit
+    @chex.assert_max_traces(1)
+    def step(learner, state, transition):
+        return learner.update(state, transition)
+
+    transitions, state = td.sample(key, walk, 3), multigrid(trace_decay=0.5).init()
+    for index, decay in enumerate([0.5, 0.7, 0.9]):
+        state = step(multigrid(trace_decay=decay), state, jax.tree.map(lambda leaf: leaf[index], transitions))  # noqa: B023
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, multigrid(trace_decay=0.5).init())
+    assert state.step == 3
+
+
+class TestEagerAndJitted(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_a_run_equals_a_replay_of_its_samples(self):
+        key, learner, walk = jax.random.key(0), multigrid(0.1), td.simulator(problems.random_walk(SIZE))
+        state, _ = self.variant(lambda key: td.run(key, learner, walk, 20))(key)
+        chex.assert_trees_all_close(state.learner, td.replay(learner, td.sample(key, walk, 20))[0], atol=1e-5)

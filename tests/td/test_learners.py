@@ -209,6 +209,7 @@ def test_the_adaptive_rule_in_float32_near_discount_1(key, optimised):
     assert_allclose(history[-1], 10_000 * (1 - np.exp(-0.9) / 300.1), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_lstd_in_float32_with_dependent_features_and_a_long_horizon(key):
     rng = np.random.default_rng(0)
     mrp = mg.MRP(rng.dirichlet(np.ones(6), 6), rng.random(6), 0.99999)

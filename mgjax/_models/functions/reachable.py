@@ -37,6 +37,12 @@ class Reachable(Space):
         start: any pytree of arrays. Give several as further arguments or as a list. A leading axis lists
             several too, unless the function can take the whole for one state.
         max_states: a search that finds more is an error.
+
+    Examples:
+        >>> def double(state, action, params):
+        ...     return 2 * state % 7, 1.0, 0.0, False
+        >>> print(mg.MDP.from_function(double, mg.Reachable(1), 1, 0.9).space.states)
+        [1 2 4]
     """
 
     words: Leaf  # [S, W]

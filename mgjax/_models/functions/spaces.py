@@ -140,8 +140,9 @@ def _read_shape(shape: Any, least: int) -> tuple[int, ...]:
 class Lattice(Vectors):
     """The integer vectors with 0 ≤ state < shape, numbered in C order.
 
-    >>> print(Lattice((3, 4)).index([2, 1]))
-    9
+    Examples:
+        >>> print(Lattice((3, 4)).index([2, 1]))
+        9
     """
 
     def __init__(self, shape: int | Sequence[int]) -> None:
@@ -182,8 +183,9 @@ class Grid(Vectors):
         interpolation: "multilinear" uses all 2^d corners. "simplex" uses the d + 1 corners of Kuhn's
             triangulation (Munos & Moore, 2002), which is cheaper in many dimensions.
 
-    >>> print(Grid([0, 0], [1, 1], (2, 2)).interpolate([0, 1, 2, 3], [0.5, 0.25]))
-    1.25
+    Examples:
+        >>> print(Grid([0, 0], [1, 1], (2, 2)).interpolate([0, 1, 2, 3], [0.5, 0.25]))
+        1.25
     """
 
     low: tuple[float, ...] = static()

@@ -83,6 +83,13 @@ def build_interpolators(
         features: `Features` of the states, or a matrix. By default, tabular.
         max_levels: counts the finest.
         aggregation: whether to use strict aggregation, which learns more slowly on grids.
+
+    Returns:
+        A tuple of BCOO matrices [fine, coarse], finest first.
+
+    Examples:
+        >>> [matrix.shape for matrix in td.build_interpolators(problems.random_walk(8))]
+        [(8, 4), (4, 2), (2, 1)]
     """
     if is_traced(mrp.dynamics.table):
         raise TypeError("Interpolators are built on the host, so the chain cannot be traced.")
@@ -113,6 +120,14 @@ def sampled_interpolators(
     """`build_interpolators` with no model, from transitions of any shape. Section 5.4 of Ziv (2004).
 
     Features that were never active belong to the finest level only.
+
+    Returns:
+        A tuple of BCOO matrices [fine, coarse], finest first.
+
+    Examples:
+        >>> steps = td.Transition([0, 1], reward=[1, 0], discount=0.5, next_observation=[1, 0])
+        >>> [matrix.shape for matrix in td.sampled_interpolators(td.tabular(2), steps)]
+        [(2, 1)]
     """
     features = as_features(features)
     check_states(transitions, features.num_states)
@@ -137,6 +152,11 @@ def online_interpolators(
 
     Returns:
         The interpolators, and the weights learned on the way, to pass to a multigrid learner's `init`.
+
+    Examples:
+        >>> steps = td.Transition([0, 1], reward=[1, 0], discount=0.5, next_observation=[1, 0])
+        >>> print(td.online_interpolators(td.tabular(2), steps, step_size=1.0)[1])
+        [1.  0.5]
     """
     features, transitions = as_features(features), flatten(transitions)
     check_states(transitions, features.num_states)

@@ -44,6 +44,13 @@ def grid_interpolators(
             all tilings share one grid, sampled at the centres of their tiles.
         max_levels: counts the finest.
         aggregation: whether to copy each coarse value to its block, rather than interpolate linearly.
+
+    Returns:
+        A tuple of BCOO matrices [fine, coarse], finest first.
+
+    Examples:
+        >>> [matrix.shape for matrix in td.grid_interpolators((5, 5), max_levels=3)]
+        [(25, 9), (9, 4)]
     """
     tiled = isinstance(grid, TileCoding)
     shape = grid.shape if tiled else [read_count(size, "A grid's side") for size in np.ravel(grid)]

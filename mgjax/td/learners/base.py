@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +40,11 @@ class Learner:
     """A pytree with three pure methods. A subclass writes `init`, `update` and `estimate`.
 
     One that weights its updates by `transition.ratio` sets `off_policy`. The others are refused such data.
+
+    Examples:
+        >>> learner = td.TD(td.tabular(2), step_size=0.5)
+        >>> print(isinstance(learner, td.Learner), learner.weights(learner.init([1, 2])))
+        True [1. 2.]
     """
 
     off_policy: ClassVar[bool] = False
@@ -159,6 +165,7 @@ def follow_trace(
     trace: Trace | None, trace_decay: Any, here: Vector, transition: Transition, replacing: bool = False
 ) -> tuple[Vector, Trace | None]:
     """z ← ρ(λγz + φ(s)), with the last step's γ. Returns z, and the trace for the next step."""
+    chex.assert_rank([here.values, transition.discount], [1, 0])
     if trace is None:
         return weighted(here, transition), None
     values = trace.decay * trace.values

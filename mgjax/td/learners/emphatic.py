@@ -1,8 +1,5 @@
 """Emphatic TD(λ)."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -24,17 +21,15 @@ class EmphaticTD(LinearLearner):
 
     F is about as large as the horizon and can vary without bound, so steps must be much smaller than TD's.
     Its limit is `fixed_point(..., emphatic=True)`. The arguments are those of `TD`.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1, ratio=2)
+        >>> learner = td.EmphaticTD(td.tabular(2), step_size=0.25)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
-    def __init__(
-        self,
-        features: Any,
-        step_size: Any,
-        trace_decay: Any = 0.0,
-        *,
-        interpolators: Sequence[Any] | None = None,
-    ) -> None:
-        self._read(features, step_size, trace_decay, interpolators)
+    __init__ = LinearLearner.__init__
 
     def _memory(self, weights: jax.Array) -> jax.Array:
         """ργF, which is F - 1 of the next step."""

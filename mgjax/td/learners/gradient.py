@@ -28,6 +28,12 @@ class TDC(LinearLearner):
     Args:
         features, step_size, trace_decay, interpolators: as in `TD`.
         correction_step_size: β, in any form that α can take. By default it is α.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1, ratio=2)
+        >>> learner = td.TDC(td.tabular(2), step_size=0.25)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
     correction_step_size: Any

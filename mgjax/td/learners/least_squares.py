@@ -96,6 +96,12 @@ class LSTD(_LeastSquares):
         features: `Features`, or a matrix [states, features].
         trace_decay: λ.
         regularization: δ, which keeps the weights of unseen features at θ₀.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.LSTD(td.tabular(2), regularization=1)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
     def __init__(self, features: Any, trace_decay: Any = 0.0, regularization: Any = 1e-9) -> None:
@@ -184,6 +190,12 @@ class RecursiveLSTD(_Recursive):
         k = Pz / (1 + uᵀPz),    θ ← θ + k·d,    P ← P - k·uᵀP
 
     The arguments are those of `LSTD`. P begins at I/δ, so δ must be well above the rounding error.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.RecursiveLSTD(td.tabular(2), regularization=1)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
     def __init__(self, features: Any, trace_decay: Any = 0.0, regularization: Any = 1e-3) -> None:
@@ -215,6 +227,12 @@ class LSPE(_Recursive):
         step_size: α: a scalar or a schedule. On a periodic chain, 1 is at the edge of stability.
         trace_decay: λ.
         regularization: δ.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.LSPE(td.tabular(2), step_size=1)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
     step_size: Any

@@ -69,6 +69,12 @@ class LevelBasedMultigridTD(Learner):
         phase_steps: the length of each phase of a named schedule.
         coarsest: the learner of the coarsest level, such as `LSTD` or `partial(LSPE, step_size=0.1)`.
             It is given the features and `trace_decay`, and starts afresh on each visit. By default, TD.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.LevelBasedMultigridTD(td.tabular(2), [np.ones((2, 1))], 0.25, schedule="refinement")
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.25 0.25]
     """
 
     off_policy: ClassVar[bool] = True

@@ -27,6 +27,16 @@ class LinearLearner(Learner):
     step_size: Any
     trace_decay: jax.Array | None
 
+    def __init__(
+        self,
+        features: Any,
+        step_size: Any,
+        trace_decay: Any = 0.0,
+        *,
+        interpolators: Sequence[Any] | None = None,
+    ) -> None:
+        self._read(features, step_size, trace_decay, interpolators)
+
     def _read(
         self, features: Any, step_size: Any, trace_decay: Any, interpolators: Sequence[Any] | None
     ) -> None:

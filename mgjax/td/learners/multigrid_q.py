@@ -88,6 +88,11 @@ class MultigridQ(ActingLearner):
         temperature: of the Boltzmann exploration. Episodes begin uniformly.
         rescale: whether the gap between an action's value and the best shrinks with the time step,
             as it should. The paper interpolates the gaps unchanged, which learns more slowly.
+
+    Examples:
+        >>> learner = td.MultigridQ(*problems.corridor_levels(16, 3), step_size=0.5)
+        >>> learner.simulator.sizes["models"]
+        3
     """
 
     world: TableWorld

@@ -24,6 +24,12 @@ class PreconditionedTD(TD):
 
     I_l interpolates from level l to the finest. The weights are those of `SimultaneousMultigridTD`
     with the same arguments, which is cheaper; this form is the one to analyse.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.PreconditionedTD(td.tabular(2), [np.ones((2, 1))], step_size=0.25)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5  0.25]
     """
 
     blocks: jax.Array  # [features, levels, features]: I_l·I_lᵀ, summed over levels if they share a step size

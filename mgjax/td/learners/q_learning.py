@@ -35,6 +35,12 @@ class QLearning(ActionValueLearner):
         epsilon: the chance of a uniform action when it acts, 0.1 by default. A scalar or a schedule.
         temperature: for Boltzmann exploration in its place. Likewise.
         replacing: whether an active weight's trace is set rather than raised.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1, action=1)
+        >>> learner = td.QLearning(td.tabular(2), num_actions=2, step_size=0.5)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.  0.5 0.  0. ]
     """
 
     __init__ = ActionValueLearner.__init__

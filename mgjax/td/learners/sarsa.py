@@ -17,6 +17,12 @@ class Sarsa(ActionValueLearner):
 
     When it acts, it chooses a' before this update, and then takes it. The arguments, the weights, the levels
     and the steps are those of `QLearning`.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1, action=1, next_action=0)
+        >>> learner = td.Sarsa(td.tabular(2), num_actions=2, step_size=0.5)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.  0.5 0.  0. ]
     """
 
     __init__ = ActionValueLearner.__init__

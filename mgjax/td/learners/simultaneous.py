@@ -62,6 +62,12 @@ class SimultaneousMultigridTD(TD):
         trace_decay: λ.
         window: to track a value that changes. The adaptive steps stop falling after this many updates, so
             about that many recent samples count. By default all do.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.SimultaneousMultigridTD(td.tabular(2), [np.ones((2, 1))], step_size=0.25)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5  0.25]
     """
 
     window: jax.Array | None

@@ -29,6 +29,12 @@ class TD(LinearLearner):
         trace_decay: λ.
         replacing: whether an active feature's trace is set to φ(s) rather than raised by it.
         interpolators: matrices [fine, coarse], finest first. Every level then learns at once.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.TD(td.tabular(2), step_size=0.5)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
     replacing: bool = static()

@@ -1,8 +1,8 @@
 """True online TD(λ)."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -24,17 +24,15 @@ class TrueOnlineTD(LinearLearner):
         z ← ρ(λγz + α(1 - ρλγ·zᵀφ(s))·φ(s)),    θ ← θ + d·z + c·(z - αρ·φ(s))
 
     The arguments are those of `TD`.
+
+    Examples:
+        >>> step = td.Transition(0, reward=1, discount=0.5, next_observation=1)
+        >>> learner = td.TrueOnlineTD(td.tabular(2), step_size=0.5, trace_decay=0.9)
+        >>> print(learner.weights(learner.update(learner.init(), step)))
+        [0.5 0. ]
     """
 
-    def __init__(
-        self,
-        features: Any,
-        step_size: Any,
-        trace_decay: Any = 0.0,
-        *,
-        interpolators: Sequence[Any] | None = None,
-    ) -> None:
-        self._read(features, step_size, trace_decay, interpolators)
+    __init__ = LinearLearner.__init__
 
     def _memory(self, weights: jax.Array) -> jax.Array:
         return jnp.zeros((), weights.dtype)
@@ -59,6 +57,8 @@ def true_online_step(
 
     With `max_feedback`, λ is lowered for this step if |ρλγ·zᵀφ(s)| would be larger.
     """
+    chex.assert_equal_shape([here.values, after.values])
+    chex.assert_rank(steps, {0, 1})
     value, next_value = state.weights.dot(here), state.weights.dot(after)
     if state.trace is not None:
         value, next_value = computed_once(value), computed_once(next_value)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +35,7 @@ class Choices:
     @staticmethod
     def of(rows: Any, chances: Any, outcomes: Any, num_rows: int) -> "Choices":
         """From a list of outcomes, each with its row and its chance, which may be traced."""
+        chex.assert_equal_shape([rows, chances, *jax.tree.leaves(outcomes)])
         check_index_range(2 * len(rows), "This simulator")
         traced = is_traced((rows, chances))
         xp: Any = jnp if traced else np
@@ -88,6 +90,7 @@ def state_choices(distribution: Any) -> Choices:
 
 def pick(odds: jax.Array, word: jax.Array) -> jax.Array:
     """An index in proportion to `odds`, to within 2⁻²⁴. It is never one whose odds are 0."""
+    chex.assert_rank([odds, word], [1, 0])
     if len(odds) <= _FEW_ODDS:  # A native loop cannot hold `cumsum`.
         cumulative = sum_short(jnp.where(np.tri(len(odds), dtype=bool).T, odds[:, None], 0))
     else:

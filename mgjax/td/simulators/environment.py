@@ -78,6 +78,13 @@ def function_simulator(
         policy: the behaviour: `(key, observation) -> action`, `observation -> probabilities [A]`, or
             probabilities [A] or [S, A]. Without it the learner acts.
         target: the policy to learn about, if it is another. Both must then give probabilities.
+
+    Examples:
+        >>> def step(key, state, action):
+        ...     return state + action, state + action, -1.0, state + action == 2, False
+        >>> forward = td.function_simulator(lambda key: (0, 0), step, 0.9, policy=[0, 1])
+        >>> print(td.sample(jax.random.key(0), forward, 4).observation)
+        [0 1 0 1]
     """
     if policy is None and target is None and count_arguments(step) != 3:
         world = FunctionWorld.of(as_partial(reset), Partial(_without_action, as_partial(step)), discount)
@@ -121,6 +128,11 @@ def gymnax_simulator(
         policy, target: as in `function_simulator`. Without a policy the learner acts.
         discount: a scalar in [0, 1].
         params: the environment's parameters, if not its default ones.
+
+    Examples:
+        >>> import gymnax
+        >>> td.gymnax_simulator(gymnax.make("MountainCar-v0")[0], discount=0.99).sizes["actions"]
+        3
     """
     if not hasattr(env, "is_truncated") and not hasattr(type(env), "step_env"):
         raise TypeError("env must be a gymnax environment. A wrapped one needs gymnax 1.0 or later.")

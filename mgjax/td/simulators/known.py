@@ -52,12 +52,12 @@ def simulator(
         policy: for an MDP, the behaviour: actions [S] or probabilities [S, A]. Without it the learner acts.
         target: the policy to learn about, if it is another. Transitions then carry a `ratio`.
 
-    >>> from mgjax import td
-    >>> coin = MDP([[[1], [1]]], [[0, 1]], 0.9)
-    >>> off_policy = simulator(coin, policy=[[0.5, 0.5]], target=[1])
-    >>> drawn = td.sample(jax.random.key(0), off_policy, 100)
-    >>> bool((drawn.ratio == 2 * drawn.action).all())
-    True
+    Examples:
+        >>> coin = MDP([[[1], [1]]], [[0, 1]], 0.9)
+        >>> off_policy = simulator(coin, policy=[[0.5, 0.5]], target=[1])
+        >>> drawn = td.sample(jax.random.key(0), off_policy, 100)
+        >>> bool((drawn.ratio == 2 * drawn.action).all())
+        True
     """
     if not isinstance(model, MRP | MDP):
         raise TypeError(f"model must be an MRP or an MDP, not {type(model).__name__}.")

@@ -133,7 +133,19 @@ def long_run_shares(mrp: MRP, structure: Structure, start: Any = None, throw: bo
 
 
 def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:
-    """The long-run share of its steps that `simulator(mrp, start=start)` takes from each state."""
+    """The long-run share of its steps that `simulator(mrp, start=start)` takes from each state.
+
+    Args:
+        mrp: a concrete chain, whose episodes may end.
+        start: a state or a distribution [S], where episodes begin. By default they begin uniformly.
+
+    Returns:
+        The shares, [S].
+
+    Examples:
+        >>> print(td.stationary_distribution(mg.MRP([[0, 1], [0, 0]], [1, 1], 1, substochastic=True), 0))
+        [0.5 0.5]
+    """
     if is_traced((mrp.dynamics.table, start)):
         raise TypeError("The stationary distribution is found on the host, so the chain cannot be traced.")
     return put(long_run_shares(mrp, find_structure(mrp), start))

@@ -1,6 +1,7 @@
 """Frozen dataclasses as pytrees, and questions about their leaves."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
@@ -60,7 +61,9 @@ def register(cls: type[T], leaves: Sequence[str], fixed: Sequence[str] = ()) -> 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree."""
-    dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
+    # A class that adds no field keeps the constructor that it inherits.
+    needs_init = "__init__" not in vars(cls) and bool(inspect.get_annotations(cls))
+    dataclasses.dataclass(frozen=True, eq=False, init=needs_init)(cls)
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     fixed = [field.name for field in fields if field.metadata.get("static")]
     register(cls, [field.name for field in fields if field.name not in fixed], fixed)

@@ -29,8 +29,6 @@ class EmphaticTD(LinearLearner):
         [0.5 0. ]
     """
 
-    __init__ = LinearLearner.__init__
-
     def _memory(self, weights: jax.Array) -> jax.Array:
         """ργF, which is F - 1 of the next step."""
         return jnp.zeros((), weights.dtype)

@@ -43,8 +43,6 @@ class QLearning(ActionValueLearner):
         [0.  0.5 0.  0. ]
     """
 
-    __init__ = ActionValueLearner.__init__
-
     def _next_value(self, values: jax.Array, transition: Transition) -> jax.Array:
         return max_short(values)
 

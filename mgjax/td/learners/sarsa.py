@@ -25,8 +25,6 @@ class Sarsa(ActionValueLearner):
         [0.  0.5 0.  0. ]
     """
 
-    __init__ = ActionValueLearner.__init__
-
     @property
     def _looks_ahead(self) -> bool:
         return True

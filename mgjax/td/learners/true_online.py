@@ -32,8 +32,6 @@ class TrueOnlineTD(LinearLearner):
         [0.5 0. ]
     """
 
-    __init__ = LinearLearner.__init__
-
     def _memory(self, weights: jax.Array) -> jax.Array:
         return jnp.zeros((), weights.dtype)
 

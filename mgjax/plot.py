@@ -31,7 +31,9 @@ def _image(space: Space, numbers: Any, axes: Axes | None, **style: Any) -> Any:
     margin = (high - low) / (shape - 1) / 2 if isinstance(space, Grid) else 0.5
     extent = np.column_stack([low - margin, high + margin]).ravel().tolist()
     defaults: Any = {"origin": "lower", "aspect": "auto", "interpolation": "nearest", "extent": extent}
-    return (axes or plt.subplots()[1]).imshow(np.reshape(numbers, space.shape).T, **defaults | style)
+    axes = axes or plt.subplots()[1]
+    axes.locator_params(integer=isinstance(space, Lattice))
+    return axes.imshow(np.reshape(numbers, space.shape).T, **defaults | style)
 
 
 def values(

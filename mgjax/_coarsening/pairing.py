@@ -56,9 +56,8 @@ def pair(chain: Chain, occupancy: np.ndarray, reduction: float = REDUCTION) -> n
         aggregates = pairs if aggregates is None else pairs.take(aggregates)
         forced = size > POOR_PASS * graph.mass.size
         edges = graph.low.size
-        if size <= fewest or (
-            edges * shrinkage <= target and not forced
-        ):  # at the last pass's rate; counting is dear
+        # Counting the new edges is slow, so first guess that they shrank as they did in the last pass.
+        if size <= fewest or (edges * shrinkage <= target and not forced):
             break
         mass = np.bincount(pairs, graph.mass, size).astype(np.float32)
         graph = _merge(pairs.take(graph.low), pairs.take(graph.high), graph.flow, mass)

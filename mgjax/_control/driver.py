@@ -53,8 +53,7 @@ class Aim(Protocol):
 
 
 def begin(bellman: Bellman, aim: Aim, value: Pair, policy: Any, memory: Any) -> Progress:
-    chex.assert_rank(bellman.reward, 2)
-    chex.assert_shape(list(value), bellman.reward.shape[1:])
+    chex.assert_rank(list(value), 1)
     xp = namespace(value)
     backup, allowed, unsettled = aim.inspect(bellman, value, policy)
     policy = backup.policy if policy is None else policy

@@ -83,7 +83,7 @@ class _Packed:
         )
         if parallel:
             layout, reverse_layout = (
-                without_scatter(each, np.count_nonzero(places >= each.slots.size))
+                without_scatter(each, int(np.count_nonzero(places >= each.slots.size)))
                 for each, places in ((layout, self.places), (reverse_layout, reverse_places))
             )
         matrix = Matrix(layout, laid_out(layout.size, self.places, weights.data))
@@ -120,7 +120,7 @@ def pack_default(
         for level, size in zip(levels, sizes, strict=True)
     ]
     linked = [_linked(*parts) for parts in zip(levels, packed, packed[1:], strict=False)]
-    # Padding would make the coarse levels look too dear to visit twice.
+    # Padding would make the coarse levels look too costly to visit twice.
     visits = _parallel_visits(levels) if parallel else count_visits(Cycle("K"), levels)
     linked = [replaced(level, twice=count > 1) for level, count in zip(linked, visits, strict=True)]
     last = packed[-1].level if levels[-1].inverse is None else packed[-1].with_inverse()

@@ -118,7 +118,7 @@ class Matrix:
     def row_sums(self) -> jax.Array:
         return self.sum_rows(lambda value, *_: value)
 
-    def with_values(self, values: jax.Array) -> "Matrix":
+    def with_values(self, values: Leaf) -> "Matrix":
         return replaced(self, values=values)
 
     def scale_rows(self, factors: jax.Array) -> "Matrix":

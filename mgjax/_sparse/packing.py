@@ -75,9 +75,10 @@ def pack(matrix: sp.csr_array, room: Room | None = None) -> tuple[Padded, np.nda
 
 
 def group(labels: np.ndarray, count: int) -> Groups:
-    """The sums of entries by their label. Those past the end of `labels` belong to no group."""
+    """The sums of entries by their label, from 0 to `count` - 1. Entries past the last label are left out."""
     chex.assert_rank(labels, 1)
-    stages, members = [], np.argsort(labels, kind="stable").astype(np.int32)
+    stages: list[np.ndarray] = []
+    members = np.argsort(labels, kind="stable").astype(np.int32)
     labels = labels.take(members)
     while True:
         lengths = np.bincount(labels, minlength=count)

@@ -4,6 +4,7 @@ LSTD's matrix has a condition number near 1 / (1 - γ), so a plain float32 solve
 keeps three digits.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def _solve(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
 def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     solution, (changes, right) = _solve(*primals), tangents
     right -= jnp.matmul(sum(changes), solution, precision="highest")
-    return solution, jnp.linalg.solve(_shifted(sum(primals[0])), right)
+    return solution, jnp.linalg.solve(_shifted(functools.reduce(jnp.add, primals[0])), right)
 
 
 def solve_refined(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:

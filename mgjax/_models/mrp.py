@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
@@ -87,6 +88,14 @@ class MRP(Process):
     def transition(self) -> jax.Array | BCOO:
         """[S, S]: dense if it was given dense, and otherwise BCOO, which may hold zeros."""
         return self._as_jax(self.normalised_table())
+
+    @property
+    def transition_reward(self) -> jax.Array | BCOO | None:
+        """The reward of each entry of `transition`, if rewards were given per transition."""
+        if self.entry_rewards is None:
+            return None
+        finite = jnp.nan_to_num(self.entry_rewards.values.working(), posinf=0, neginf=0)
+        return self._as_jax(self.entry_rewards.holding(Precise.of(finite)))
 
     def replace(
         self,

@@ -15,12 +15,15 @@ Pair = tuple[Leaf, Leaf]
 UNIT_ROUNDOFF = 2.0**-53
 
 
+def two_sum(first: Any, second: Any) -> Pair:
+    """The rounded sum, and its exact error (Knuth)."""
+    total = first + second
+    virtual = total - first
+    return total, (first - (total - virtual)) + (second - virtual)
+
+
 def add_to_pair(pair: Pair, step: Any) -> Pair:
-    """`pair + step`, by Knuth's two-sum."""
-    high, step = pair[0], pair[1] + step
-    total = high + step
-    virtual = total - high
-    return total, (high - (total - virtual)) + (step - virtual)
+    return two_sum(pair[0], pair[1] + step)
 
 
 def power_of_two_above(number: Any) -> Any:

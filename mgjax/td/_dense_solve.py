@@ -17,15 +17,9 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from mgjax._jax.batching import in_turn
 from mgjax._jax.platforms import by_platform
+from mgjax._sparse.sums import two_sum
 
 _MAX_REFINEMENTS = 8
-
-
-def _two_sum(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The rounded sum, and its exact error (Knuth)."""
-    total = first + second
-    kept = total - first
-    return total, (first - (total - kept)) + (second - kept)
 
 
 def _halves(number: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -37,7 +31,7 @@ def _halves(number: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _sum_columns(terms: jax.Array) -> tuple[jax.Array, jax.Array]:
     def add(sums: tuple[jax.Array, jax.Array], term: jax.Array) -> tuple[tuple[jax.Array, jax.Array], None]:
-        total, error = _two_sum(sums[0], term)
+        total, error = two_sum(sums[0], term)
         return (total, sums[1] + error), None
 
     zeros = jnp.zeros_like(terms[0])
@@ -53,7 +47,7 @@ def _shifted(matrix: jax.Array) -> jax.Array:
 def _solve(terms: Sequence[jax.Array], right: jax.Array) -> jax.Array:
     matrix, rest = terms[0], jnp.zeros_like(terms[0])
     for term in terms[1:]:
-        matrix, error = _two_sum(matrix, term)
+        matrix, error = two_sum(matrix, term)
         rest += error
     epsilon = jnp.finfo(matrix.dtype).eps
     factors = lu_factor(_shifted(matrix))

@@ -16,7 +16,8 @@ from mgjax._limits import check_index_range
 from mgjax._sparse.convert import as_bcoo, is_sparse
 from mgjax._sparse.layouts import sum_slots
 from mgjax.td._arguments import put
-from mgjax.td._vectors import Vector, dense, rows
+from mgjax.td._slots import rows
+from mgjax.td._vectors import Vector, dense
 from mgjax.td.features import Features, padded_rows, read_matrix
 
 _FEW = 256  # A level with more slots stays sparse, which bounds the memory of E.

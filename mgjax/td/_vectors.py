@@ -1,111 +1,18 @@
 """Feature vectors, sparse or dense, and running sums of them that do not stall in float32."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from mgjax._jax.batching import unless_batched
 from mgjax._jax.native import MAX_OPERAND
-from mgjax._jax.platforms import by_platform
 from mgjax._jax.pytree import pytree, replaced, static
 from mgjax._sparse.layouts import FUSED_SLOTS, row, sum_slots
+from mgjax.td._slots import add_compensated, add_compensated_at, add_compensated_at_distinct, add_slots, rows
 
-Places = tuple[jax.Array, ...]  # for each axis, an index for each slot
 _FEW_ROWS = 4
-_LANES = 16
-_SHORT = 16
-_IN_RANGE: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def rows(table: jax.Array, indices: Any, axis: int = 0) -> jax.Array:
-    """`table[indices]` along `axis`, for indices known to be in range."""
-    where = (slice(None),) * axis + (indices,)
-    return table.at[where].get(**_IN_RANGE)
-
-
-def computed_once(number: jax.Array) -> jax.Array:
-    """The same scalar, as a sum, which XLA does not fuse with its users.
-
-    Fused into a pass over the weights, whatever it reads of them would have to be copied first.
-    """
-    return by_platform(lambda x: sum_slots(jnp.where(np.array([True, False]), x, 0)), lambda x: x, number)
-
-
-def _halving(combine: Callable[..., jax.Array], terms: jax.Array) -> jax.Array:
-    rest = []
-    while len(terms) > 1:
-        half = len(terms) // 2
-        rest += [terms[-1]] * (len(terms) % 2)
-        terms = combine(terms[:half], terms[half : 2 * half])
-    return functools.reduce(combine, rest, terms[0])
-
-
-def sum_short(terms: jax.Array) -> jax.Array:
-    """The sum along axis 0. On a GPU a reduction is a kernel of its own, so a short one is written out."""
-    if not 1 < len(terms) <= _SHORT:
-        return sum_slots(terms) if terms.ndim > 1 else terms.sum()
-    return by_platform(sum_slots, functools.partial(_halving, jnp.add), terms)
-
-
-def max_short(terms: jax.Array) -> jax.Array:
-    """Likewise the largest."""
-    if not 1 < len(terms) <= _SHORT:
-        return terms.max(axis=0)
-    return by_platform(lambda terms: terms.max(axis=0), functools.partial(_halving, jnp.maximum), terms)
-
-
-def _slot_by_slot(change: Callable[[jax.Array, jax.Array], jax.Array], axis: int) -> Callable[..., jax.Array]:
-    """A scatter as a loop of in-place writes: the form that a native loop can hold.
-
-    Unrolled it is no faster, and XLA then fuses reads across the writes and copies the table for them.
-    """
-
-    def scatter(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
-        kept, zero = table.shape[axis + len(places) :], jnp.zeros((), jnp.int32)
-        window = (*table.shape[:axis], *(1,) * len(places), *kept)
-
-        def write(table: jax.Array, slot: tuple[Places, jax.Array]) -> tuple[jax.Array, None]:
-            start = (zero,) * axis + slot[0] + (zero,) * len(kept)
-            new = change(lax.dynamic_slice(table, start, window, allow_negative_indices=False), slot[1])
-            return lax.dynamic_update_slice(table, new, start, allow_negative_indices=False), None
-
-        return lax.scan(write, table, (places, values))[0]
-
-    return scatter
-
-
-def _kahan(parts: jax.Array, increment: Any) -> jax.Array:
-    pending = parts[1] + increment
-    total = parts[0] + pending
-    first = lax.broadcasted_iota(jnp.int32, parts.shape, 0) == 0
-    return jnp.where(first, total[None], (pending - (total - parts[0]))[None])
-
-
-def _scatter_add(table: jax.Array, places: Places, values: jax.Array) -> jax.Array:
-    return table.at[places].add(values, **_IN_RANGE)
-
-
-def _write_pairs(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
-    """For places that do not repeat. As one scatter of whole rows, it needs no transposes on a GPU."""
-    table = parts.reshape(-1, *values.shape[1:])
-    pairs = table.at[places[0] + np.array([[0], [len(table) // 2]], np.int32)]
-    return pairs.set(_kahan(pairs.get(**_IN_RANGE), values), **_IN_RANGE).reshape(parts.shape)
-
-
-def _add_and_carry(parts: jax.Array, places: Places, values: jax.Array) -> jax.Array:
-    # Adding before carrying lets a place repeat: every copy then writes the same pair.
-    pairs = parts.at[(1, *places)].add(values, **_IN_RANGE).at[(slice(None), *places)]
-    return pairs.set(_kahan(pairs.get(**_IN_RANGE), 0), **_IN_RANGE)
-
-
-_add_at = unless_batched(_slot_by_slot(jnp.add, 0), _scatter_add)
-_kahan_at = unless_batched(_slot_by_slot(_kahan, 1), _add_and_carry)
-_kahan_at_distinct = unless_batched(_slot_by_slot(_kahan, 1), _write_pairs)
+_LANES = 16  # the numbers that one vector instruction adds
 
 
 @pytree
@@ -160,7 +67,7 @@ class Vector:
             return array + self.values
         if len(self.indices) == 1:  # A comparison fuses with the pass that made `array`.
             return array + jnp.where(lax.iota(jnp.int32, self.size) == self.indices, self.values, 0)
-        return _add_at(array, (self.indices,), self.values)
+        return add_slots(array, (self.indices,), self.values)
 
     def to_dense(self) -> jax.Array:
         return self.add_to(jnp.zeros(self.size, self.values.dtype))
@@ -222,7 +129,7 @@ class Sum:
     def add_uncarried(self, vector: Vector, start: int = 0) -> "Sum":
         """Add to the remainders from `start` on, in place. A later `add` at a slot carries it over."""
         if vector.indices is not None:
-            flat = _add_at(
+            flat = add_slots(
                 self.parts.ravel(), (vector.indices + (self.parts.shape[1] + start),), vector.values
             )
             return Sum(flat.reshape(self.parts.shape))
@@ -233,13 +140,10 @@ class Sum:
         """`vector @ table`, [width], for a flat table with rows of this width."""
         return sum_slots(Sum(self.parts.reshape(2, -1, width)).at(vector) * vector.values[:, None])
 
-    def add_rows(self, vector: Vector, rows: jax.Array) -> "Sum":
+    def add_rows(self, vector: Vector, changes: jax.Array) -> "Sum":
         """Add a row to such a table for each slot of `vector`. One write for a row is faster than several."""
-        return Sum(
-            Sum(self.parts.reshape(2, -1, rows.shape[1]))
-            ._add((vector.indices,), rows, vector.distinct)
-            .parts.reshape(2, -1)
-        )
+        table = Sum(self.parts.reshape(2, -1, changes.shape[1]))
+        return Sum(table._add((vector.indices,), changes, vector.distinct).parts.reshape(2, -1))
 
     def add_outer(self, left: Vector, right: Vector) -> "Sum":
         """Add an outer product to a matrix. `left` is sparse wherever `right` is."""
@@ -251,5 +155,7 @@ class Sum:
 
     def _add(self, places: tuple[Any, ...], values: jax.Array, distinct: bool = False) -> "Sum":
         if places[0] is None:
-            return Sum(_kahan(self.parts, values))
-        return Sum((_kahan_at_distinct if distinct else _kahan_at)(self.parts, places, values))
+            return Sum(add_compensated(self.parts, values))
+        return Sum(
+            (add_compensated_at_distinct if distinct else add_compensated_at)(self.parts, places, values)
+        )

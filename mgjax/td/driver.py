@@ -36,8 +36,8 @@ def run(
 ) -> tuple[RunState, Any]:
     """Learn from `num_steps` transitions on each of `num_seeds` independent seeds.
 
-    Seed i's transitions depend on the key, i and the simulator alone, so learners compare on the same
-    samples. Memory grows with the records, not with the steps.
+    Unless the learner acts, seed i's transitions depend on the key, i and the simulator alone, so learners
+    compare on the same samples. Memory grows with the records, not with the steps.
 
     Args:
         num_seeds: without it there is no seed axis.
@@ -65,13 +65,7 @@ def run(
 
 
 class Episodes(NamedTuple):
-    """One entry for each episode, after the seed axis if there is one.
-
-    Attributes:
-        weights: at its end, or what `record` made of them.
-        returns: the plain sum of its rewards, with no discount.
-        lengths: its steps.
-    """
+    """What `run_episodes` returns."""
 
     weights: Any
     returns: jax.Array

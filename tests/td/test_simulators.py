@@ -29,6 +29,7 @@ def test_frequencies_match_a_random_chain(key, iid):
     chain /= chain.sum(axis=1, keepdims=True)
     rewards, discounts = rng.normal(size=(9, 9)), rng.random(9)
     mrp = mg.MRP(sp.coo_array(chain), rewards, discounts)
+    assert_allclose(mrp.transition_reward.todense(), rewards * (chain > 0), rtol=1e-6)
     shares = np.linalg.matrix_power(chain, 1000)[0]
     assert_allclose(td.stationary_distribution(mrp), shares, rtol=1e-5)
 

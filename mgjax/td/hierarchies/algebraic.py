@@ -13,6 +13,7 @@ from mgjax._coarsening.classical import ruge_stuben_interpolator, strict_aggrega
 from mgjax._coarsening.pairing import pair
 from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import is_traced, replaced
+from mgjax._models.mdp import MDP
 from mgjax._models.mrp import MRP
 from mgjax._sparse.csr import without_diagonal
 from mgjax.td._arguments import put, read_count
@@ -20,7 +21,7 @@ from mgjax.td._levels import Levels, on_device, to_finest
 from mgjax.td.features import Features, as_features
 from mgjax.td.learners.temporal_difference import TD
 from mgjax.td.recordings import replay
-from mgjax.td.simulators.visits import find_structure, leaky_laplacian, long_run_shares
+from mgjax.td.simulators.visits import acting_chain, find_structure, leaky_laplacian, long_run_shares
 from mgjax.td.transition import Transition, check_states, flatten
 
 # On a random graph, classical coarsening makes each level denser. Past this growth, pairing takes over.
@@ -72,7 +73,7 @@ def _descend(
 
 
 def build_interpolators(
-    mrp: MRP, features: Any = None, max_levels: int | None = None, aggregation: bool = False
+    mrp: MRP | MDP, features: Any = None, max_levels: int | None = None, aggregation: bool = False
 ) -> tuple[BCOO, ...]:
     """Interpolators for learning on a known chain, finest first, down to one feature.
 
@@ -80,6 +81,7 @@ def build_interpolators(
     holds the stationary distribution. L has no discount, so every level can represent a constant.
 
     Args:
+        mrp: a chain, or a decision process, whose uniform policy is then taken.
         features: `Features` of the states, or a matrix. By default, tabular.
         max_levels: counts the finest.
         aggregation: whether to use strict aggregation, which learns more slowly on grids.
@@ -93,6 +95,7 @@ def build_interpolators(
     """
     if is_traced(mrp.dynamics.table):
         raise TypeError("Interpolators are built on the host, so the chain cannot be traced.")
+    mrp = acting_chain(mrp).replace(discount=0) if isinstance(mrp, MDP) else mrp
     structure = find_structure(mrp)
     shares = long_run_shares(mrp, structure, throw=False) if structure.explorable else np.ones(mrp.num_states)
     # States that are seldom visited, or never, are still grouped with their neighbours.

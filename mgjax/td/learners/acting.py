@@ -9,7 +9,7 @@ import numpy as np
 from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, is_traced, pytree, static
 from mgjax.td._arguments import as_partial, read_scalar, step_size_at
-from mgjax.td._vectors import max_short, sum_short
+from mgjax.td._slots import max_short, sum_short
 from mgjax.td.learners.base import Learner, State
 from mgjax.td.transition import Transition, check_actions, check_states, require_actions
 

@@ -12,7 +12,8 @@ from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, replaced, static
 from mgjax._limits import check_index_range
 from mgjax.td._arguments import put, read_count, read_step_size, step_size_at
-from mgjax.td._vectors import Vector, computed_once, max_short, sum_short
+from mgjax.td._slots import computed_once, max_short, sum_short
+from mgjax.td._vectors import Vector
 from mgjax.td.features import Tabular, read_index
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace

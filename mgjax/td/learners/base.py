@@ -11,7 +11,8 @@ from mgjax._jax.checking import unchecked
 from mgjax._jax.programs import float_dtype
 from mgjax._jax.pytree import is_traced, pytree
 from mgjax.td._arguments import read_floats, read_scalar
-from mgjax.td._vectors import Sum, Vector, computed_once, dense
+from mgjax.td._slots import computed_once
+from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.features import Features
 from mgjax.td.transition import Transition, check_states
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, pytree, replaced
-from mgjax.td._vectors import Sum, Vector, computed_once, dense
+from mgjax.td._slots import computed_once
+from mgjax.td._vectors import Sum, Vector, dense
 from mgjax.td.learners.base import State, follow_trace
 from mgjax.td.learners.linear import LinearLearner
 from mgjax.td.transition import Transition

@@ -15,7 +15,8 @@ from mgjax._models.mdp import MDP
 from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put, read_count, read_floats, read_step_size, step_size_at
 from mgjax.td._levels import read_interpolators
-from mgjax.td._vectors import Sum, Vector, computed_once, max_short, rows
+from mgjax.td._slots import computed_once, max_short, rows
+from mgjax.td._vectors import Sum, Vector
 from mgjax.td.features import padded_rows, read_index, tabular
 from mgjax.td.learners.acting import ActingLearner, masked
 from mgjax.td.learners.base import State, follow_trace, read_trace_decay

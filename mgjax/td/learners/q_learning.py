@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from mgjax._jax.pytree import pytree
-from mgjax.td._vectors import max_short
+from mgjax.td._slots import max_short
 from mgjax.td.learners.action_values import ActionValueLearner
 from mgjax.td.transition import Transition
 

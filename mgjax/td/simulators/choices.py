@@ -13,7 +13,7 @@ from mgjax._sparse.convert import numpy_if_concrete
 from mgjax._sparse.layouts import row
 from mgjax.td._arguments import put
 from mgjax.td._loops.random import Stream, random_words
-from mgjax.td._vectors import max_short, sum_short
+from mgjax.td._slots import max_short, sum_short
 
 # Unrolled, a bisection is one kernel, whose compilation takes exponentially long in its depth.
 _UNROLLED_DEPTH = 4

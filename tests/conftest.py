@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -55,8 +56,17 @@ def optimised():
     """Compile as users do. Ask for this wherever rounding or fusion matters."""
 
 
-def pytest_collection_modifyitems(items):
-    """Optimised tests go first and the parallel form's last, so that caches are seldom cleared."""
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests in tests/thorough.txt")
+
+
+def pytest_collection_modifyitems(config, items):
+    listed = set((Path(__file__).parent / "thorough.txt").read_text(encoding="utf-8").splitlines())
+    slow = [item for item in items if {item.nodeid, item.nodeid.split("[")[0]} & listed]
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+    # Optimised tests go first and the parallel form's last, so that caches are seldom cleared.
     items.sort(key=lambda item: ("optimised" not in item.fixturenames, "parallel_form" in item.fixturenames))
 
 

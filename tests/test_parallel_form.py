@@ -77,7 +77,7 @@ def test_learners_agree_with_their_native_form(key, parallel_form):
 
 
 def lowered(function, *arguments):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=["cuda"]).as_text()
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_cycle_for_a_gpu_has_no_loop_no_branch_and_no_scatter():

@@ -15,9 +15,9 @@ def test_step_size_sweep(tmp_path):
     assert (tmp_path / "step_size_sweep.png").exists()
 
 
-def test_the_19_state_walk_is_learned_best_with_a_middling_trace():
+def test_the_19_state_walk_is_learned_best_with_a_middling_trace(optimised):
     """Figure 12.8 of Sutton and Barto (2018) has its least error, about 0.25, near λ = 0.8."""
-    best = learning_with_actions.walk(plt.figure().gca(), 50)
+    best = learning_with_actions.walk(plt.figure().gca(), 200)
     assert best[0.8] == pytest.approx(0.25, abs=0.02) and best[0.8] < min(best[0], best[1]) - 0.03
 
 

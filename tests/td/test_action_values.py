@@ -149,7 +149,7 @@ def test_on_the_cliff_sarsa_earns_more_and_q_learning_finds_the_shortest_path(ke
     assert_allclose(q_learning.weights[:, -1, 36 * 4], -13, atol=0.01)
 
 
-def test_levels_need_far_fewer_samples_than_tuned_traces(key):
+def test_levels_need_far_fewer_samples_than_tuned_traces(key, optimised):
     """0.3 and 0.8 are the best step size and λ here."""
     rooms = problems.slippery_rooms(33)
     size, optimum = rooms.num_states, mg.policy_iteration(rooms).value.mean()

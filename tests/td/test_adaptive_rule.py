@@ -30,7 +30,7 @@ def random_chain(rng, size):
     return mg.MRP(moves, reward, discount, substochastic=True)
 
 
-def test_it_stays_bounded_on_random_chains():
+def test_it_stays_bounded_on_random_chains(optimised):
     """A single return can be several times the mean, so an early estimate can be too."""
     for seed in range(int(os.environ.get("MGJAX_CHAINS", 6))):
         rng = np.random.default_rng(seed)
@@ -47,7 +47,7 @@ def test_it_stays_bounded_on_random_chains():
             jax.clear_caches()
 
 
-def test_a_one_way_corridor_with_full_traces(key, mode):
+def test_a_one_way_corridor_with_full_traces(key, optimised, mode):
     corridor = mg.MRP(np.eye(200, k=1), -np.ones(200), 0.99, substochastic=True)
     learner = td.SimultaneousMultigridTD(td.tabular(200), td.build_interpolators(corridor), trace_decay=1)
     history = td.run(key, learner, td.simulator(corridor), 200_000, 4, record_every=200)[1]
@@ -55,7 +55,7 @@ def test_a_one_way_corridor_with_full_traces(key, mode):
     assert_allclose(history[:, -1], np.tile(-100 * (1 - 0.99 ** np.arange(200, 0, -1)), (4, 1)), atol=0.9)
 
 
-def test_a_window_tracks_a_value_that_changes(key):
+def test_a_window_tracks_a_value_that_changes(key, optimised):
     before = problems.random_walk(32)
     after = before.replace(reward=-before.reward)
 

@@ -18,6 +18,8 @@ from mgjax.td.simulators.policies import SampledPolicy, count_arguments, read_po
 from mgjax.td.simulators.world import World, WorldSimulator
 from mgjax.td.transition import read_discount
 
+_SMALL_STATE = 64  # numbers
+
 
 @pytree
 class FunctionWorld(World):
@@ -41,10 +43,14 @@ class FunctionWorld(World):
         return {} if self.num_actions is None else {"actions": self.num_actions}
 
     def draw(self, key: jax.Array, steps: jax.Array) -> tuple[Any, Any]:
-        return random_keys(key, steps, Stream.STARTS), random_keys(key, steps, Stream.MOVES)
+        starts = random_keys(key, steps, Stream.STARTS)
+        # Resets are much faster when many are made at once, but large ones would fill the memory.
+        if sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.begin, key))) <= _SMALL_STATE:
+            starts = tuple(jax.vmap(self.begin)(starts))
+        return starts, random_keys(key, steps, Stream.MOVES)
 
     def reset(self, drawn: Any, level: Any) -> tuple[Any, Any]:
-        observation, state = self.begin(drawn)
+        observation, state = drawn if isinstance(drawn, tuple) else self.begin(drawn)
         return observation, state
 
     def step(self, state: Any, action: Any, drawn: Any, level: Any) -> tuple[Any, dict[str, Any]]:

@@ -71,9 +71,9 @@ class Total:
         newton, (value, policy, spent) = self.make_newton(bellman), self._start(bellman, policy)
         best, hard = unsolved(bellman, Status.ROUNDING), bellman.temperature is None
         zeros = np.zeros(bellman.operator.size)
-        for careful, eliminates in [(False, False), (True, False), (False, True)][
-            : 2 + (self.persistent and hard)
-        ]:
+        # First with plain residuals, then with careful ones, and last by elimination.
+        ways = [(False, False), (True, False)] + [(False, True)] * (self.persistent and hard)
+        for careful, eliminates in ways:
             aim, stepper = replaced(self.aim, careful=careful, keeps_policy=True), Proper(newton, eliminates)
             limit = aim.tolerance.limit - spent
             try:
@@ -95,25 +95,14 @@ class Total:
                 elif not capped:
                     bounds = _bound_by_leak(bellman, progress, policy)
                     bounds = np.fmin(bounds, _bound_errors(bellman, stepper, aim, progress, policy))
-            proof = proof_of(
-                bellman,
-                aim,
+            backup, failure = (
                 progress.backup._replace(value=value),
-                policy,
-                bounds,
-                spent,
                 Status.CAPPED if capped else Status.ROUNDING,
             )
-            best = (
-                Outcome(
-                    proof,
-                    policy,
-                    progress.backup.advantages,
-                    Method.ELIMINATION if eliminates else progress.method,
-                )
-                if proof.bound <= best.proof.bound
-                else best
-            )
+            proof = proof_of(bellman, aim, backup, policy, bounds, spent, failure)
+            if proof.bound <= best.proof.bound:
+                method = Method.ELIMINATION if eliminates else progress.method
+                best = Outcome(proof, policy, backup.advantages, method)
             if capped or is_proved(proof, aim):
                 break
             # A value that was not settled may be far off, so the next way starts from the policy alone.

@@ -148,3 +148,13 @@ def test_bad_options(options, message):
 def test_a_huge_coarsest_level_is_refused():
     with pytest.raises(ValueError, match=r"coarsest level of 40,000 states needs.*more levels"):
         mg.build_hierarchy(problems.grid_walk(200), mg.RugeStuben(), max_levels=1)
+
+
+def test_a_w_cycle_is_linear_and_the_default_one_is_not():
+    mrp, (first, second) = problems.grid_walk(24), np.random.default_rng(0).normal(size=(2, 576))
+
+    def defect(cycle):
+        apply = mg.build_hierarchy(mrp, cycle=cycle).cycle
+        return abs(apply(first + second) - apply(first) - apply(second)).max() / abs(apply(first)).max()
+
+    assert defect(mg.Cycle("W", 2, 4)) < 1e-4 < 1e-2 < defect(None)

@@ -146,7 +146,10 @@ def _greedy(dynamics: Dynamics, reward: Any, value: Any, temperature: Any) -> An
 
 
 def _towards_end(operator: Operator, gains: Any, value: Any, best: Any) -> Any:
-    """Work backwards from the end, and take a wider view of ties only for the states still left."""
+    """Break ties towards the end of the episode, by working backwards from it.
+
+    Each stage takes a wider view of ties, and applies it only to the states that are still unsettled.
+    """
     xp, loss, widest = namespace(value), gains.max(axis=0, keepdims=True) - gains, TIE * abs(value).max()
     tied = xp.stack(
         [xp.arange(len(gains))[:, None] == best[None], loss <= TIE * abs(value)[None], *[loss <= widest] * 2]
@@ -163,7 +166,8 @@ def _towards_end(operator: Operator, gains: Any, value: Any, best: Any) -> Any:
                 new.any(),
             )
 
-        # What cannot reach the end heads for states that are worth 0, where a loop loses nothing.
+        # In the last stage, states that cannot reach the end head for states that are worth 0, where a loop
+        # loses nothing.
         start = state[0], state[1] | (stage == 3) & (abs(value) <= widest), ~state[1].all()
         return while_loop(lambda state: state[2], settle, start, together=True)[:2]
 

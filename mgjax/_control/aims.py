@@ -22,14 +22,18 @@ from mgjax._sparse.sums import UNIT_ROUNDOFF, Pair
 # Value iteration in float64 settles at a residual of about this share of the value.
 RESOLUTION = 16 * UNIT_ROUNDOFF
 PAIR_RESOLUTION = 2.0**-100
-# A constant bound is shared among states up to this many times smaller before the residual must be careful.
+# Plain residuals are used only if their constant bound can meet `state_rtol` in states this many times
+# smaller than the largest. Otherwise the residual must be the careful one.
 _STATE_MARGIN = 1e3
 
 
 @pytree
 class Aim:
-    """For the optimum: a residual that proves the tolerance and the choice of every action, or else one that
-    is down to rounding. For the error problem: a residual under the bonus that was added to its rewards."""
+    """How small each state's residual must be before the driver stops.
+
+    For the optimum, it must prove the tolerance and the choice of every action, or else be down to rounding.
+    For the error problem, it must be under the bonus that was added to the rewards.
+    """
 
     tolerance: Tolerance
     unit: Leaf
@@ -72,7 +76,7 @@ class Aim:
 
     @staticmethod
     def _plain_rounding(bellman: Bellman) -> float:
-        """Relative to the value."""
+        """The rounding of a plain residual, relative to the value."""
         return 2 * (ROUNDINGS + bellman.operator.weights.longest_row) * UNIT_ROUNDOFF
 
     @classmethod
@@ -139,7 +143,10 @@ def error_bounds(aim: Aim, backup: Backup) -> Any:
 def proof_of(
     bellman: Bellman, aim: Aim, backup: Backup, policy: Any, bounds: Any, count: Any, status: Any
 ) -> Proof:
-    """A backup's value with these bounds. Its scale is that of the policy's chain, or of a tied one's."""
+    """The proof of a backup's value, with these bounds.
+
+    The scale is that of the policy's chain, or of the chain of a policy that ties with it.
+    """
     xp, tolerance, paid = namespace(bounds), aim.tolerance, bellman.paid_under(policy, bellman.reward)
     scale = xp.maximum(abs(backup.value[0]) - bounds, abs(paid) / MARGIN)
 

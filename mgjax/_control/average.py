@@ -146,7 +146,7 @@ class _Stored:
 
 @dataclass(frozen=True)
 class _InBlocks:
-    """The same for a model from a function."""
+    """What `_Stored` gives the search, for a model from a function."""
 
     mdp: Any
     devices: Sequence[Any] | None
@@ -163,8 +163,13 @@ class _InBlocks:
         return self.bellman.chain(policy)
 
     def first_policy(self, tolerance: Tolerance) -> np.ndarray:
-        """Where a pass over all actions costs more than an evaluation, starting nearer does not pay."""
-        # For a constant, an advantage is a trace of the reward, less the chance of ending.
+        """The policy that the search starts from: the optimum at a discount near 1.
+
+        If a pass over all actions costs more than an evaluation, finding that optimum does not pay, and the
+        policy that is greedy for a constant value is used instead.
+        """
+        # For a constant value, an unpaid advantage is a tiny multiple of the reward, less the chance of
+        # ending. So it shows which actions can end the episode.
         gains, rounding = self.bellman.advantages(np.ones(self.mdp.num_states), paid=False)
         checks.require_endless(((gains + rounding >= 0) | (gains == -np.inf)).T)
         if self.bellman.sweeps_per_evaluation(None) < 1:
@@ -221,10 +226,14 @@ def _improved(policy: np.ndarray, gains: np.ndarray, doubt: np.ndarray) -> np.nd
 
 
 def _highest_gain(bellman: Bellman, gains: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """An upper limit: the optimal total reward when stopping in an end component pays that one's limit."""
+    """An upper limit on the optimal gain of each state.
+
+    It is the optimal total reward when the only pay is for stopping in an end component, which pays the limit
+    on that component's gain.
+    """
     labels, inside = end_components(bellman.operator.weights, bellman.allowed)
     limits = largest_in_groups(np.where(inside, gains, -np.inf).max(axis=0), labels)
-    # Above 0, so that stopping beats going on for ever.
+    # The limits are shifted above 0, so that stopping beats going on for ever.
     shift = 2 * abs(limits[limits > -np.inf]).max()
     stopping = with_action(bellman, None)
     stopping = replaced(stopping, reward=np.vstack([np.where(bellman.allowed, 0, -np.inf), limits + shift]))

@@ -24,7 +24,7 @@ class Backup(NamedTuple):
     rounding: Leaf  # of each advantage
     policy: Leaf  # greedy: actions [S], or probabilities [A, S]
     residual: Leaf  # Tv - v
-    slack: Leaf  # how far off the residual may be, and the policy's own
+    slack: Leaf  # how far off the residual, or the greedy policy's own residual, may be
 
 
 @pytree
@@ -56,7 +56,7 @@ class Bellman:
 
 
 def greedy_step(gains: Any, rounding: Any, temperature: Any) -> tuple[Any, Any, Any]:
-    """The maximum over actions, its policy, and how far off it may be, and that policy's own gain."""
+    """The maximum over actions, its policy, and how far off the maximum or that policy's gain may be."""
     best, policy = maximum(gains, temperature)
     slack = highest(gains + rounding, temperature) - best
     if temperature is None:
@@ -78,7 +78,8 @@ def maximum(gains: Any, temperature: Any) -> tuple[Any, Any]:
             policy += beaten
         return best, policy
 
-    # Action by action: XLA's own reductions over a short axis are ten times slower on the CPU.
+    # The actions are compared one by one, because XLA's own reductions over a short axis are ten times slower
+    # on the CPU.
     def compare(best: Any, candidate: Any) -> Any:
         return (
             jnp.maximum(best[0], candidate[0]),

@@ -52,7 +52,7 @@ class BlockBellman:
     _last_chain: list[Any] = field(default_factory=list, init=False)
 
     def back_up(self, value: Pair) -> Backup:
-        """Without a temperature it holds no advantages."""
+        """One backup. Without a temperature, the result holds no advantages."""
         if self.temperature is None:
             gains, rounding, (best, policy, slack) = (
                 None,
@@ -65,7 +65,10 @@ class BlockBellman:
         return Backup((value[0], np.zeros(best.size)), gains, rounding, policy, best + self.bonus, slack)
 
     def advantages(self, value: np.ndarray, paid: bool = True) -> tuple[Any, Any]:
-        """They and their rounding, [A, S]. Unless `paid`, the rewards shrink to nothing but still forbid."""
+        """The advantages and their rounding, [A, S].
+
+        Unless `paid`, the rewards are scaled to almost 0, but a reward of -inf still forbids its action.
+        """
         job = "A table of all states and actions"
         check_memory(64.0 * value.size * self.rules.num_actions, job, "Use fewer of them")
         gains, rounding = self._summarised(value, all_actions, UNIT if paid else 1 / NEGLIGIBLE)
@@ -83,7 +86,7 @@ class BlockBellman:
         return int(cost / (size * (20 + ENTRY_COST * rules.num_actions * rules.width)))
 
     def chain(self, policy: np.ndarray, least: float = UNLIKELY) -> tuple[Operator, np.ndarray]:
-        """A policy's operator, and its reward without the entropy. The last one is kept, and no other."""
+        """A policy's operator, and its reward without the entropy. Only the last policy's are cached."""
         last = self._last_chain
         if not (last and np.array_equal(last[0], policy) and (policy.ndim == 1 or least >= UNLIKELY)):
             last.clear()
@@ -196,7 +199,7 @@ def solve_in_blocks(
 
     def proved(bounds: np.ndarray) -> Proof:
         failure = Status.ROUNDING if status == Status.CONVERGED else status
-        # Twice, since a value of the wrong sign is moved to 0.
+        # The bounds are doubled, since a value of the wrong sign is later moved to 0.
         return proof_of(own, aim, only, only.policy, 2 * MARGIN * bounds, progress.iterations, failure)
 
     bounds = zeros + largest(defect) / bellman.discounts[1]

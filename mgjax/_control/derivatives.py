@@ -45,7 +45,7 @@ def _bellman_equation(parameters: Any, value: Pair, closed: Any) -> tuple[jax.Ar
 
 
 def _log_policy(parameters: Any, value: Pair) -> jax.Array:
-    """The solver's, which is the more accurate, with the derivatives of log softmax(Q / τ)."""
+    """The solver's log-policy, which is the more accurate, with the derivatives of log softmax(Q / τ)."""
     dynamics, reward, temperature, _, known = parameters
     gains = _advantages(dynamics.operator(), reward, value, known)
     logarithms = (
@@ -73,7 +73,10 @@ def with_control_derivatives(
 def with_block_derivatives(
     given: FunctionMDP, temperature: Precise | None, tolerance: Tolerance, result: Result, throw: bool
 ) -> Result:
-    """The same for a model that is not stored. Without a temperature, only the best actions are run."""
+    """`with_control_derivatives` for a model that is not stored.
+
+    Without a temperature, the model's function is run only on the best actions.
+    """
     hard, fixed, policy = temperature is None, detached(given), np.asarray(result.policy)
     operator = MatrixFree(
         given.rules,

@@ -17,17 +17,18 @@ from mgjax._sparse.sums import Pair
 
 # The driver gives up after this many steps in a row that gain nothing.
 PATIENCE = 8
-# Below this share of the value, a residual that does not fall is rounding, not news on its way.
+# Below this share of the value, a residual that does not fall is taken to be rounding. A larger one may only
+# mean that a change is still spreading between states.
 NEAR_ROUNDING = 1e-13
 
 
 class Progress(NamedTuple):
     backup: Backup
     allowed: Leaf  # the residual that each state may keep
-    unsettled: Leaf  # the largest residual that is more than that
-    policy: Leaf  # the one that was evaluated last
+    unsettled: Leaf  # the largest residual that exceeds `allowed`
+    policy: Leaf  # the policy that was evaluated last
     iterations: Leaf
-    method: Leaf  # that evaluated it
+    method: Leaf  # the method that evaluated that policy
     memory: Any  # what the step hands to the next
 
 
@@ -49,7 +50,7 @@ class Stepper(Protocol):
 
 class Aim(Protocol):
     def inspect(self, bellman: Bellman, value: Pair, policy: Any) -> tuple[Backup, Any, Any]:
-        """A value's backup, the residual that each state may keep, and the largest one that is more."""
+        """A value's backup, the residual that each state may keep, and the largest residual above that."""
 
 
 def begin(bellman: Bellman, aim: Aim, value: Pair, policy: Any, memory: Any) -> Progress:

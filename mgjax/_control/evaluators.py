@@ -54,7 +54,7 @@ class HostEvaluator:
 
 @pytree
 class CompiledEvaluator:
-    """One hierarchy follows all policies, so nothing compiles anew. Its memory is that one's numbers."""
+    """One hierarchy follows all policies, so nothing compiles anew. The memory holds its numbers."""
 
     recipe: Recipe
 

@@ -112,7 +112,7 @@ def _not_finite() -> str:
 
 
 def _read_rewards(reward: Any, count: int, shape: tuple[int, ...]) -> Precise | None:
-    """[T, A, S] or [T, 1, S]."""
+    """The rewards of each step, checked and arranged as [T, A, S] or [T, 1, S]."""
     if reward is None:
         return None
     reward = checks.as_floats(reward, "reward")

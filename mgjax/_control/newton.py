@@ -17,22 +17,26 @@ from mgjax._linear.status import Status
 from mgjax._sparse.operators import AnyMatrix, Operator, chosen
 from mgjax._sparse.sums import Pair, add_to_pair
 
-# An evaluation cuts the residual further the less of the policy has changed, within these limits.
+# The limits on the factor by which an evaluation cuts the residual. The less the policy has changed, the
+# smaller the factor.
 FORCING = (1e-9, 0.03)
-# After this many iterations the upper limit halves each time. So a model on which rough steps wander
-# gets exact policy iteration, which cannot.
+# After this many iterations, the upper limit of FORCING halves in each iteration. So if rough steps wander,
+# the method turns into exact policy iteration, which cannot wander.
 ROUGH_ITERATIONS = 10
 # Looking ahead goes in stretches that double from this length.
 FIRST_STRETCH = 4
-# It stops once a stretch changes under this share of the actions that the one before it changed.
+# Looking ahead stops once a stretch changes under this share of the actions that the previous one changed.
 SETTLING = 0.2
-# Below this share of the value, the states that are worth exactly nothing are looked for.
+# Once the residual is below this share of the value, states that can reach no reward are set to exactly 0.
 DEEP = 1e-10
 
 
 @pytree
 class LookAhead:
-    """Fast sweeps, which carry news further than one greedy step. A hard one solves its self-loops."""
+    """Fast sweeps, which spread a change in value further than one greedy step does.
+
+    Without a temperature, each sweep also solves the states' self-loops.
+    """
 
     weights: AnyMatrix
     step: Leaf
@@ -112,7 +116,8 @@ class Newton:
         """The states whose residuals a step leaves out, as their rounding would swamp far smaller ones."""
         size = abs(progress.backup.residual)
         settled = (size <= progress.allowed / 2) & (size > 1e-3 * progress.unsettled)
-        # A residual above every unsettled one is allowed too, and could overflow a step in their units.
+        # A residual above every unsettled one must be within its own allowance. It is left out too, since a
+        # step works in units of the unsettled residuals and could overflow.
         return settled | (size > progress.unsettled)
 
     @classmethod

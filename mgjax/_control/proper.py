@@ -15,7 +15,7 @@ from mgjax._linear.status import Method
 from mgjax._sparse.operators import Operator, chosen
 
 GROWING = "it kept growing, as it does when a loop gains more entropy than it costs"
-# No step of exact policy iteration lowers a value. One that does so by this share was not exact.
+# Exact policy iteration never lowers a value. A step that lowers one by more than this share was not exact.
 SETBACK = 1e-6
 
 
@@ -55,7 +55,8 @@ class Proper:
         own = chosen(old, backup.advantages)
         greedy = np.where(backup.residual - own > progress.allowed, backup.policy, old)
         guess, ahead = self.newton.propose(bellman, progress, advantages, greedy)
-        # Looking ahead is rough, so its policy may loop, or dawdle until a tiny risk has added up.
+        # Looking ahead is rough, so its policy is checked. That policy may loop for ever, or take so long
+        # that a tiny risk in each step adds up to a real loss.
         if not closed_states(chain := bellman.operator.under(ahead)).any() and improves(
             step := evaluate(guess, ahead, chain)
         ):

@@ -32,8 +32,9 @@ def stopping(bellman: Bellman, stops: np.ndarray) -> Bellman:
 
 
 def with_action(bellman: Bellman, targets: np.ndarray | None) -> Bellman:
-    """With one more action, which pays nothing. It moves each state to its target, or with None it ends.
+    """The process with one more action, which pays nothing.
 
+    The action moves each state to its target, or ends the episode if `targets` is None.
     It is forbidden where the target is the state itself.
     """
     operator, size = bellman.operator, bellman.operator.size
@@ -90,7 +91,7 @@ class Reduction:
         )
 
     def of_states(self, vector: np.ndarray) -> np.ndarray:
-        """The original's value, or bound, from the reduced one's."""
+        """The values or bounds of the original process, from those of the reduced process."""
         return vector if self.root is None else vector.take(self.root)
 
     def restore(self, policy: np.ndarray) -> np.ndarray:

@@ -52,7 +52,7 @@ class Result(NamedTuple):
 
 
 def suits_blocks(mdp: MDP, shared: bool = False, *others: Any) -> bool:
-    """Whether to run the model's function in blocks. With `shared`, a small one is run so too."""
+    """Whether to run the model's function in blocks. With `shared`, even a small model runs in blocks."""
     if not isinstance(mdp, FunctionMDP) or not (mdp.is_large or shared) or is_traced(detached((mdp, others))):
         return False
     complement = detached(mdp.discounts[1]).exact()
@@ -121,7 +121,7 @@ def solve_posed(
     watch: Callable[[Progress], None] | None = None,
     stride: int = 2**30,
 ) -> Outcome:
-    """On the host, under the criterion that the least leak calls for."""
+    """Solve on the host, under the criterion that the least leak calls for."""
     if aim.leak >= LEAST_LEAK:
         return solve_discounted(
             bellman, stepper or _host_newton(bellman, hierarchy, exact), None, aim, watch, stride
@@ -134,7 +134,7 @@ def solve_posed(
 
 
 def solve_compiled(problem: Problem, stepper: Stepper | None, recipe: Recipe | None) -> Result:
-    """With a recipe for policy iteration, or else with the stepper."""
+    """Solve by `stepper`, or if that is None by policy iteration with `recipe`."""
     bellman, aim, status = _pose(problem)
     status, memory = jnp.where((status == Status.CONVERGED) & (aim.leak == 0), Status.ENDLESS, status), None
     valid = status == Status.CONVERGED

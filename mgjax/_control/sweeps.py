@@ -22,7 +22,8 @@ from mgjax._sparse.layouts import take
 from mgjax._sparse.operators import Operator
 from mgjax._sparse.sums import add_to_pair
 
-# On a model this small, a sweep in NumPy is mostly Python's overhead. Compiling pays after this many.
+# With fewer than SMALL_MODEL entries, a sweep in NumPy is mostly Python's overhead. Compiling then pays after
+# HOST_SWEEPS sweeps.
 SMALL_MODEL, HOST_SWEEPS = 50_000, 5000
 # The entries that one compiled call may read, so that Ctrl-C is heard within a second.
 WORK_PER_CALL = 1e8
@@ -41,7 +42,8 @@ class Sweeps:
 
     def step(self, bellman: Bellman, progress: Progress, budget: Any) -> Step:
         xp, backup, weights = namespace(budget), progress.backup, bellman.operator.weights
-        # The tolerance is relative to a value that is still growing, so come back to renew it.
+        # The tolerance is relative to a value that is still growing, so the budget is capped to let the
+        # driver recompute the allowed residual.
         budget = xp.minimum(budget, progress.iterations // 2 + 10)
         problem, table = replaced(bellman, reward=backup.advantages), progress.memory
         if xp is not np:

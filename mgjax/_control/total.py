@@ -67,7 +67,10 @@ class Total:
         return Outcome(proof, policy, outcome.advantages[: len(original.reward)], outcome.method)
 
     def _solve_proper(self, bellman: Bellman, policy: Any) -> Outcome:
-        """From a policy that ends, in a process with no free loop. Each way is slower than the one before."""
+        """Solve a process with no free loop, starting from a policy that ends.
+
+        Up to three ways are tried, each slower than the one before.
+        """
         newton, (value, policy, spent) = self.make_newton(bellman), self._start(bellman, policy)
         best, hard = unsolved(bellman, Status.ROUNDING), bellman.temperature is None
         zeros = np.zeros(bellman.operator.size)
@@ -132,11 +135,11 @@ class Total:
         return end.backup.value, end.backup.policy, end.iterations
 
     def _bound_by_plateaus(self, bellman: Bellman, aim: Aim, policy: Any, found: Any) -> tuple[Any, Any]:
-        """The policy's value and a bound, where ties let a policy dawdle for longer than float64 can count.
+        """The policy's value and a bound, when ties let a policy delay the end beyond what float64 can count.
 
         The policy's own value is a lower limit. It is the optimum if every other action is clearly worse.
         Otherwise, free moves within each plateau of equal values can only raise the optimum, and they turn
-        the plateau into a single state, in which nothing dawdles.
+        the plateau into a single state, in which no policy can delay.
         """
         own = eliminate_under(bellman, policy, bellman.operator.under(policy))
         backup, operator, value = bellman.back_up(own.value, False), bellman.operator, own.value[0]
@@ -169,7 +172,8 @@ class Total:
                 int(doomed.argmax()), "no policy ends the episode or stops collecting rewards there"
             )
         if bellman.temperature is not None or (bellman.reward[:, doomed] > 0).any():
-            # Give each of them a way out. Solving that finds any loop that does not lose.
+            # Give each doomed state an action that ends the episode. Solving that process raises an
+            # EndlessError if some loop does not lose reward.
             escaping = with_action(replaced(bellman, reward=np.where(doomed, bellman.reward, -np.inf)), None)
             Total(self.make_newton, self.aim, persistent=False)._solve_proper(
                 escaping, np.full(doomed.size, len(safe), np.int32)
@@ -190,7 +194,10 @@ def _next_in_group(labels: np.ndarray) -> np.ndarray:
 
 
 def _bound_by_leak(bellman: Bellman, optimum: Progress, policy: Any) -> np.ndarray:
-    """As with a discount, if every action leaks. However little that is, it serves where all actions tie."""
+    """The constant bound of the discounted criterion, which is finite if every action leaks.
+
+    However small the leak is, this bound is useful where all actions tie.
+    """
     backup, leak = optimum.backup, bellman.operator.leak[bellman.allowed].min()
     own = abs(bellman.paid_under(policy, backup.advantages)) + chosen(policy, backup.rounding)
     defect = (np.maximum(abs(backup.residual), own) + backup.slack).max()
@@ -198,7 +205,10 @@ def _bound_by_leak(bellman: Bellman, optimum: Progress, policy: Any) -> np.ndarr
 
 
 def _bound_errors(bellman: Bellman, stepper: Proper, aim: Aim, optimum: Progress, policy: Any) -> np.ndarray:
-    """By the error problem. Its value only grows, so it is given up once it is larger than the optimum's."""
+    """Each state's error bound, from solving the error problem.
+
+    That problem's value only grows, so the solve is given up once it exceeds the optimum's largest value.
+    """
     errors, own = error_problem(bellman, aim, optimum.backup, policy)
     zeros, hopeless = np.zeros(bellman.operator.size), abs(optimum.backup.value[0]).max()
 

@@ -93,7 +93,7 @@ def evaluate_average(
 
 
 def _rounded(pinned: Pinned, reward: Precise, tolerance: Tolerance) -> tuple[Answer, Any]:
-    """The answer for the gain and the bias end to end, and its parts."""
+    """The answer for the gain and the bias joined in one vector, and its separate parts."""
     proof, unit, shares = solve_average(pinned, reward, tolerance)
     answer, size = round_answer(proof, unit, tolerance, shares.method), shares.value.size
     parts = answer.value[:size], answer.value[size:], answer.state_bounds[:size].max()
@@ -110,7 +110,7 @@ def _with_derivatives(
 
 @_with_derivatives.defjvp
 def _(primals: Any, changes: Any) -> Any:
-    """dg and dh are the gain and the bias of the reward dr + dP·h. The gain's needs no solve."""
+    """dg and dh are the gain and the bias of the reward dr + dP·h. In a closed class, dg needs no solve."""
     (model, _, remainder, tangents), known = primals, _with_derivatives(*primals)
     (shares, gain, bias), classes, dynamics = known, tangents.classes, model[0]
 
@@ -122,7 +122,8 @@ def _(primals: Any, changes: Any) -> Any:
     paid, drift = jax.jvp(residuals, (model,), changes[:1])[1]
     of_gain = tangents.extend(dynamics, classes.total(shares * paid), drift)
     of_bias = tangents.solve(dynamics, jnp.where(classes.pins, 0, paid - of_gain))
-    # The rounding of dg has been added up all the way to the pins. Their own equations show by how much.
+    # The solve sums the rounding error of dg over every step to a pin. The pins' own equations, which the
+    # solve left out, show how large that error is, so a second solve removes it.
     image = jax.jvp(dynamics.operator().by_differences, (bias,), (of_bias,))[1]  # in a form that transposes
     missed = jnp.where(classes.pins, shares * (paid - of_gain - image), 0)
     of_bias -= tangents.solve(dynamics, jnp.where(classes.pins, 0, missed[classes.home]))

@@ -89,7 +89,7 @@ class _Repeat:
 
 
 def _iterate(dynamics: Dynamics, reward: jax.Array, repeat: _Repeat, guess: jax.Array) -> tuple[History, Any]:
-    """Also the states that pay forever, if the discount may be 1."""
+    """The history, and, if the discount may be 1, the states that pay forever."""
     dynamics, reward, method = astype((dynamics, reward, repeat.step), guess.dtype)
     closed = (
         closed_states(lax.stop_gradient(dynamics).operator())

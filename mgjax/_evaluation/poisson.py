@@ -17,7 +17,7 @@ from mgjax._linear.status import Status
 from mgjax._linear.tolerance import MARGIN, Proof, Tolerance, unit_for
 from mgjax._sparse.sums import UNIT_ROUNDOFF, Pair, add_to_pair
 
-# Refinement gives up after this many rounds. Two or three usually do.
+# Refinement gives up after this many rounds. Two or three are usually enough.
 MAX_ROUNDS = 12
 # A gain under this share of the largest reward comes from rare states, whose shares must each be proved.
 RARE = 1e-5
@@ -39,7 +39,10 @@ class _State(NamedTuple):
 
 
 def solve_average(pinned: Pinned, reward: Any, tolerance: Tolerance) -> tuple[Proof, Any, Shares]:
-    """Inside `Pinned.run`: the proof for the gain and the bias end to end, its unit, and the distribution."""
+    """The proof for the gain and the bias joined in one vector, its unit, and the stationary distribution.
+
+    Call it inside `Pinned.run`.
+    """
     unit = unit_for(largest(abs(reward := exact(reward))))
     equation = _Equation(pinned, reward / unit, tolerance)
     return equation.proof(equation.solve()), unit, equation.shares
@@ -52,7 +55,7 @@ class _Equation:
         self.zeros, self.shares = self.xp.zeros_like(reward), self._find_shares()
         self.status = self.xp.where(self.xp.isfinite(reward.sum()), self.shares.status, Status.INVALID)
         self.rtol = 0.95 * tolerance.before_rounding(tolerance.rtol)
-        # A class's gain is also its mean reward, and that keeps the digits of a tiny one.
+        # A class's gain is also its mean reward. Computing it that way keeps the digits of a tiny gain.
         self.mean_reward = self.mean(reward)
         self.mean_error = self.classes.total(self.shares.bounds * abs(reward))
 
@@ -117,7 +120,10 @@ class _Equation:
         )
 
     def _stages(self) -> list[Stage]:
-        """One round's solves: the two times at first, then corrections to the gain and to the bias."""
+        """One round's solves, which correct the gain and then the bias.
+
+        The first round also solves for the times to reach a pin and a class.
+        """
         xp, classes = self.xp, self.classes
 
         def timing(name: str, counted: Any) -> Stage:
@@ -159,7 +165,7 @@ class _Equation:
         return residual(self.operator, reward, value, False, lambda _: True)
 
     def measured(self, state: _State) -> _State:
-        """With each class's bias centred and its gain corrected, and with new residuals and bounds."""
+        """The state with each class's bias centred and its gain corrected, and new residuals and bounds."""
         xp, classes, zeros, centre = self.xp, self.classes, self.zeros, self.mean(state.bias[0])
         bias = add_to_pair(state.bias, -centre)
         excess, rounding = self._residual(self.reward - state.gain, bias)
@@ -180,9 +186,10 @@ class _Equation:
         passing = state.time_to_class * largest(abs(drift[0]) + drift[1])
 
         of_solve = state.time_to_pin * largest(xp.where(classes.pins, 0, defect(gain)))
-        # Where pins take ages to reach, no residual proves anything, but elimination has a bound of its own.
-        # That holds while the gain is the one it was given, and centring has moved all states alike.
-        # It allows for one rounding of r - g, and a state between classes has had more.
+        # Where pins take very long to reach, no residual proves anything, but the first solve has a bound of
+        # its own from elimination. That bound holds only while the gain is the one that solve was given, and
+        # centring has moved all states alike. It allows for one rounding of r - g, so a term is added for the
+        # further roundings of a state between classes.
         first = state.first_error + state.time_to_class * ROUNDINGS * UNIT_ROUNDOFF * abs(self.reward).max()
         holds = by_mean & (classes.members.all() | (centre == 0).all())
         of_solve = xp.where(holds, xp.fmin(of_solve, first), of_solve)

@@ -30,7 +30,7 @@ from mgjax._sparse.sums import UNIT_ROUNDOFF
 
 # The pins are the states most visited in about this many moves, by a solve of at most this many cycles.
 SEARCH_MOVES, SEARCH_CYCLES = 1e7, 20
-# On the host, pins from this many sweeps will do if they are reached within LATE·S moves.
+# On the host, pins found by SEARCH_SWEEPS sweeps are kept if the chain reaches them within LATE·S moves.
 SEARCH_SWEEPS, LATE = 8, 300
 
 
@@ -78,7 +78,7 @@ class Shares(NamedTuple):
 
 @pytree
 class Pinned:
-    dynamics: Dynamics  # with no pin
+    dynamics: Dynamics  # the original chain, not cut at the pins
     classes: Classes
     system: System
 
@@ -86,7 +86,7 @@ class Pinned:
     def of(
         cls, dynamics: Dynamics, hierarchy: Hierarchy | None, rescued: bool, *others: Any, late: float = LATE
     ) -> "Pinned":
-        """In the form that suits the chain and the `others` that it will be solved with."""
+        """Pin the chain, on the host or compiled, as suits it and the `others` it will be solved with."""
         if runs_on_host(hierarchy, dynamics, others):
             return on_host(cls.on_host, dynamics, hierarchy, late)
         arguments: Any = hierarchy, np.int32(UNLIMITED), rescued, *others
@@ -96,7 +96,7 @@ class Pinned:
 
     @classmethod
     def on_host(cls, dynamics: Dynamics, hierarchy: Hierarchy | None = None, late: float = LATE) -> "Pinned":
-        """A few sweeps usually find good pins, and spare the rough solve."""
+        """Pin the chain on the host. A few sweeps usually find good pins, which saves the rough solve."""
         operator = exact(dynamics).operator()
         moving, visits = np.where(operator.diagonal > 0, operator.diagonal, np.inf), np.ones(operator.size)
         for _ in range(SEARCH_SWEEPS):
@@ -119,10 +119,11 @@ class Pinned:
         return _run(not isinstance(self.system, HostSystem), function, self, *arguments)
 
     def shares(self, operator: Operator, tolerance: Tolerance) -> Shares:
-        """Inside `run`. Each class's error is proved under the tolerance."""
+        """Each class's stationary distribution, proved to the tolerance. Call it inside `run`."""
         classes, xp = self.classes, namespace(operator.diagonal)
         pins, estimate = classes.pins, classes.estimate.astype(np.float64)
-        # Each pin is left so often that all classes have about as many visits, and none has under 1.
+        # The pins' visits are scaled so that all classes have about the same total of visits, and no pin has
+        # fewer than 1.
         estimate = estimate / xp.where(pins, estimate, 1).min()
         leaving, count = xp.where(pins, estimate, 0), xp.maximum((pins & (operator.diagonal > 0)).sum(), 1)
         own = replaced(tolerance.share(0.4 / count, 0.4), as_stored=True)
@@ -174,7 +175,10 @@ def _solved_classes(dynamics: Dynamics, leaking: System) -> Classes:
 
 
 def _find_classes(operator: Operator, visits: Any) -> Classes:
-    """With a pin at each one's most visited state. A rare pin would make the solves hard, or overflow."""
+    """The closed classes, each with a pin at its most visited state.
+
+    A rarely visited pin would make the solves hard, or make them overflow.
+    """
     xp, size = namespace(visits), operator.size
     visits = xp.where(visits < 1e200, xp.maximum(visits, 1e-100), 1e-100)
     recurrent, labels = closed_classes(replaced(operator, leak=xp.zeros(size)))

@@ -28,7 +28,8 @@ from mgjax._models.dynamics import Dynamics
 from mgjax._models.mrp import MRP, require_mrp
 from mgjax._multigrid.hierarchy import Hierarchy, check_hierarchy
 
-# The distribution's proof suffers far less than the bias's from pins that take long to reach.
+# This replaces `recurrence.LATE`. It is larger because pins that take long to reach harm the proof of the
+# distribution far less than that of the bias.
 LATE_FOR_SHARES = 1e4
 
 
@@ -82,7 +83,7 @@ def stationary_distribution(
 
 
 def solve_stationary(pinned: Pinned, start: Any, tolerance: Tolerance) -> tuple[Answer, Any, Any]:
-    """Also each class's own distribution, and the visits from `start` until a pin is reached."""
+    """The answer, each class's own distribution, and the visits from `start` until a pin is reached."""
     operator, classes = exact(pinned.dynamics).operator(), pinned.classes
     xp, own = namespace(operator.diagonal), pinned.shares(operator, tolerance.share(0.7, 0.7))
 

@@ -3,8 +3,9 @@
 A = I - γP has no positive entry off its diagonal. So any u ≥ 0 with Au ≥ g > 0, called a barrier, shows
 that A⁻¹ ≥ 0, and a residual r then gives an error of at most max(|r| / g)·u in each state.
 
-With u = 1, g is the leak. Where that is zero or tiny, u counts the moves until the end. Either bounds all
-states alike. Where that is too coarse for the small ones, a second barrier is found that follows the scale.
+With u = 1, g is the leak. Where the leak is zero or tiny, u counts the moves until the end instead. Both
+barriers give all states the same bound. If that is too coarse for the states with a small scale, a second
+barrier is found that follows the scale.
 """
 
 from collections.abc import Callable
@@ -34,12 +35,12 @@ class Sensitivity(NamedTuple):
 
     forward: Leaf
     backward: Leaf
-    cycles: Leaf  # that finding it took
+    cycles: Leaf  # spent on measuring the sensitivity
     status: Leaf
 
 
 def measure_sensitivity(operator: Operator, solver: Solver, horizon: Horizon, max_cycles: Any) -> Sensitivity:
-    """From the barrier that bounds all states alike."""
+    """The sensitivity, from a barrier that gives all states the same bound."""
     xp, diagonal = namespace(operator.diagonal), operator.diagonal
     plain = MARGIN / operator.leak.min()
     needed = ~(plain <= 2 * Horizon.LONG.value)
@@ -61,7 +62,10 @@ def measure_sensitivity(operator: Operator, solver: Solver, horizon: Horizon, ma
 
 
 def raise_scale(operator: Operator, sizes: Any, scale: Any, enough: Any, max_sweeps: Any) -> Any:
-    """A lower limit on A⁻¹·sizes, or with actions on its maximum, swept until it is `enough`."""
+    """Raise `scale` by sweeps until it reaches `enough` or stops growing.
+
+    It stays a lower limit on A⁻¹·sizes, or with actions on the maximum of that over policies.
+    """
     xp = namespace(scale)
 
     def sweep(state: Any) -> Any:
@@ -86,11 +90,11 @@ class _State(NamedTuple):
     estimate: Leaf  # of the scale
     estimate_defect: Leaf
     barrier: Leaf
-    image: Leaf  # a lower limit on the barrier's
+    image: Leaf  # a lower limit on A·barrier
 
 
 class _Prover:
-    """Up to four solves: the value, the scale, a barrier, and the value again. The first usually does."""
+    """Up to four solves: the value, the scale, a barrier, and the value again. One is usually enough."""
 
     def __init__(
         self,
@@ -149,7 +153,8 @@ class _Prover:
         enough = state.proof.bounds / self.tolerance.before_rounding(self.tolerance.state_rtol)
         sweeps = self.xp.where(self.sign == 0, SCALE_SWEEPS, 0)
         scale = raise_scale(self.system, abs(self.rhs), state.proof.scale, enough, sweeps)
-        # A bound on the sum of all errors is far above any one of them, so it says little about the range.
+        # The transposed bound is on the sum of all errors, which is far above any one of them. It is divided
+        # among the states here, or it would overstate how many of them are small.
         small = abs(result.value[0]) < enough / scale.size if self.transposed else scale < enough
         if self.hands_over and result.status == Status.CONVERGED and self.hands_over(small.mean()):
             return state._replace(proof=state.proof._replace(status=Status.STALLED))
@@ -162,7 +167,7 @@ class _Prover:
         )
 
     def scale_task(self, state: _State) -> Task:
-        """If the rewards have one sign, the scale is the value, and this solve goes on with it."""
+        """Solve for the scale. If the rewards have one sign, it is |value|, so this refines the value too."""
         xp, (high, low), signed = self.xp, state.proof.value, self.sign != 0
         support = leading_to(self.system.weights, self.rhs != 0)
         start = (
@@ -196,7 +201,8 @@ class _Prover:
         xp, scale = self.xp, self.smallest(state)
         # The concave guess needs rows that sum to at most 1, and those of a transpose do not.
         guess = scale if self.transposed else concave_barrier(scale)
-        # Where the guess does more than is asked of it, nothing needs correcting.
+        # Where the guess's image already exceeds rate·scale, ask for that image, so that the solve has
+        # nothing to correct there.
         rhs = xp.maximum(self.rate * scale, self.system @ guess)
         return self.task(rhs, (guess, xp.zeros_like(guess)), np.inf, 0, rhs / 2, state.support)
 
@@ -210,7 +216,7 @@ class _Prover:
         return state._replace(proof=state.proof._replace(bounds=self.xp.fmin(state.proof.bounds, bounds)))
 
     def state_bounds(self, state: _State, defect: Any) -> Any:
-        """The small term covers products that underflowed."""
+        """Each state's error bound, from the barrier. The term 2⁻⁹⁹⁰ covers products that underflowed."""
         shares = self.xp.where(state.image > 0, (defect + 2.0**-990) / state.image, np.inf)
         return MARGIN * largest(self.xp.where(state.support, shares, 0)) * state.barrier
 
@@ -243,7 +249,8 @@ def prove(
     xp, prover = namespace(rhs), _Prover(operator, solver.transposed, sensitivity, rhs, unit, tolerance)
     zeros, everywhere, start = xp.zeros_like(rhs), xp.ones(rhs.shape, bool), None
     if guess is not None:
-        # The answer is no larger than this. A guess that is, or is NaN, would only slow the solve.
+        # No entry of the answer exceeds this limit. Entries of the guess that exceed it, or are NaN, would
+        # only slow the solve, so they start from 0.
         start = xp.where(abs(guess) <= 2 * norm(prover.weight * rhs, solver.transposed), guess, 0), zeros
     first = Task(rhs, start, prover.weight, prover.rtol, 0.0)
     if tolerance.state_rtol is not None and xp is not np:

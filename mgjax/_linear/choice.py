@@ -35,7 +35,7 @@ from mgjax._sparse.products import sample_entries
 HOST_PLAN = Plan(coarsest_size=2500, least_eliminated=0.2, reduction=3.0, reusable=False)
 # Where every state leaks this share of its diagonal, sweeps finish before a hierarchy could be built.
 SHORT_HORIZON = 0.03
-# Once multigrid has stalled, a sparse LU is worth this long a wait.
+# Once multigrid has stalled, a sparse LU is tried if its estimated cost is at most this.
 MAX_LU_COST = 1e11
 # A chain that seldom ends makes a correction far rougher than its residual. Krylov's method then needs
 # this many steps before it gains at all.
@@ -51,10 +51,10 @@ WIDE = 0.4
 
 
 class Experience(NamedTuple):
-    """What served a similar chain, such as the last policy's."""
+    """The method that solved a similar chain, such as the last policy's."""
 
     method: Method
-    occupancy: np.ndarray | None  # if multigrid needed the true one
+    occupancy: np.ndarray | None  # set only if multigrid needed the true occupancy
 
     @classmethod
     def of(cls, solver: Any) -> "Experience":
@@ -69,7 +69,7 @@ class Structure:
         self.operator, self.graph, self.size = operator, operator.weights.to_scipy(), operator.size
         self.krylov_cost = 1.5e6 + 50 * self.graph.nnz + 100 * self.size
         self.multigrid_cost = 7e6 + 200 * self.graph.nnz + 900 * self.size
-        self.wide, self.reused = False, reused  # the second, if one set-up will serve several hard solves
+        self.wide, self.reused = False, reused  # `reused`: one set-up will serve several hard solves
         self.dense_cost = 0.03 * self.size**3 + 10 * self.size**2
 
     @cached_property
@@ -84,7 +84,10 @@ class Structure:
 
     @cached_property
     def band(self) -> tuple[float, int, int]:
-        """The cost of a banded LU, and how far back and on a move can go. A sample rules most chains out."""
+        """The cost of a banded LU, and how far a move can go backwards and forwards in the states' order.
+
+        A sample of the entries rules out most chains, which saves reading all of them.
+        """
         sampled = self._band_cost(self.sample[1] - self.sample[0])
         return (
             sampled
@@ -165,7 +168,11 @@ def candidates(
 
 
 def _own_candidates(structure: Structure, like: Experience | None) -> Iterator[Solver]:
-    """A direct solver that fails has met a horizon that no residual can prove, so nothing follows it."""
+    """The solvers that need no given hierarchy.
+
+    The list ends at its first LU. If an LU fails, the horizon is too long for any residual to prove the
+    answer, so another of these solvers would fail too.
+    """
     operator = structure.operator
     if (direct := _by_shape(structure, structure.krylov_cost)) is not None:
         yield direct
@@ -191,7 +198,11 @@ def _own_candidates(structure: Structure, like: Experience | None) -> Iterator[S
 
 
 def _multigrid(structure: Structure, like: Experience | None) -> Iterator[Solver]:
-    """First on an occupancy from a few sweeps. Colliding flows and deep wells need the true one."""
+    """Multigrid solvers, from the cheapest to the most robust.
+
+    The first estimates the occupancy by a few sweeps. The later ones use the true occupancy, which a chain
+    needs if its flows collide or it has regions that are hard to leave.
+    """
     operator = structure.operator
     finest, occupancy = _for_cycles(operator), None if like is None else like.occupancy
     levels = default_levels(finest, HOST_PLAN, occupancy)
@@ -205,7 +216,8 @@ def _multigrid(structure: Structure, like: Experience | None) -> Iterator[Solver
         _iterative(levels, 2), pace=0.02, weighted=True, restart=LONG_RESTART if structure.reused else RESTART
     )
     if structure.sparse_cost > 5 * structure.multigrid_cost:
-        # The aggregates themselves may be at fault, or cycles in float32. An LU is slow, so be patient.
+        # The aggregates or the float32 cycles may be at fault, so coarsen again in float64. An LU would be
+        # slow, so this solver may gain more slowly before it counts as stalled.
         yield replaced(
             _iterative(default_levels(operator, HOST_PLAN, levels[0].occupancy), 4),
             weighted=True,
@@ -237,7 +249,8 @@ def _by_graph(structure: Structure, budget: float) -> Direct | None:
         return direct
     if cost <= budget:
         return Direct(SparseFactors.of(operator, order), Method.COMPONENTS)
-    # On a large chain the estimate itself would cost too much, and fill that small is found by elimination.
+    # On a large chain, estimating a sparse LU's cost would itself cost too much. If the fill is small enough
+    # for an LU to win, multigrid's elimination levels take advantage of that too.
     if structure.size <= LU_SIZE and structure.sparse_cost <= min(budget, structure.dense_cost):
         return Direct(SparseFactors.of(operator), Method.SPARSE_LU)
     return _by_shape(structure, budget)
@@ -245,7 +258,8 @@ def _by_graph(structure: Structure, budget: float) -> Direct | None:
 
 def _for_cycles(operator: Operator) -> Operator:
     short = operator.leak.min() * Horizon.SHORT.value >= 1
-    # A chain this thin is mostly eliminated, which in float64 takes one cycle.
+    # With at most two entries a state, coarsening eliminates most states exactly. In float64 that takes one
+    # cycle, so such a chain is not rounded to float32.
     return astype(operator, np.float32) if short and operator.weights.size > 2 * operator.size else operator
 
 

@@ -29,7 +29,7 @@ class Linearisation:
 
     system: Any  # gives the `System`. It is a `Partial`, so nothing is set up unless it is needed.
     tolerance: Tolerance
-    converged: Leaf  # the first solve
+    converged: Leaf  # whether the solve for the value itself converged
     transposed: bool = static()
     throw: bool = static()
 
@@ -63,7 +63,7 @@ def _(equation: Equation, primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
 def solve_linearised(
     operator: Operator, system: System, own: Linearisation, rhs: jax.Array, transposed: bool
 ) -> jax.Array:
-    """A⁻¹·rhs or its transpose, which JAX can transpose and differentiate. `system` is `operator`'s."""
+    """A⁻¹·rhs or A⁻ᵀ·rhs, which JAX can transpose and differentiate. `system` must solve with `operator`."""
     return linear_solve(_multiply, _solve, (operator, system, own), rhs, transposed)
 
 
@@ -76,7 +76,7 @@ def _multiply(
 def _solve(parameters: tuple[Operator, System, Linearisation], rhs: jax.Array, transposed: bool) -> jax.Array:
     _, system, own = parameters
     answer, _ = system.solve(Precise.of(rhs), None, own.tolerance, transposed, strict=False)
-    # Checked here, because nothing but the solution leaves a transposed solve.
+    # Convergence is checked here, because a transposed solve can return only its solution.
     solution = namespace(answer).where(answer.converged & own.converged, answer.value, jnp.nan)
     solution = solution if is_traced(solution) else put(solution, rhs)
     return check_converged(solution, answer, own.tolerance, DERIVATIVE) if own.throw else solution

@@ -18,7 +18,8 @@ from mgjax._multigrid.refresh import numbers_of, refresh, with_numbers
 from mgjax._sparse.factors import DenseFactors
 from mgjax._sparse.operators import Operator
 
-# A dense solve is the fastest way up to the first size, and the only way for a traced graph up to the second.
+# A dense solve is the fastest method up to SMALL_MODEL states. For a traced graph with no hierarchy it is the
+# only method, and is allowed up to MAX_DENSE_SOLVE states.
 SMALL_MODEL, MAX_DENSE_SOLVE = 1024, 4096
 
 
@@ -34,7 +35,7 @@ class Recipe:
     def choose(cls, dynamics: Dynamics, hierarchy: Hierarchy | None, rescued: bool) -> "Recipe":
         """The hierarchy that was given, or a dense LU, or a hierarchy that is built now."""
         size, table = dynamics.num_states, dynamics.table
-        # A dense LU cannot stall, so it goes further where nothing could take over.
+        # A dense LU cannot stall, so it is used on larger models when the host cannot take over.
         dense = size <= (SMALL_MODEL if rescued and not table.is_dense else MAX_DENSE_SOLVE)
         if hierarchy is not None or dense or (table.pattern is None and size <= MAX_DENSE_SOLVE):
             return cls(hierarchy, dynamics.horizon, rescued)
@@ -52,13 +53,13 @@ class Recipe:
         return np.float32 if self.horizon == Horizon.SHORT and not normal_form else np.float64
 
     def stored_numbers(self) -> Any:
-        """Those of a hierarchy that follows the model, for the first `set_up` of a series to start from."""
+        """The hierarchy's numbers if it follows the model, else None. A first `set_up` starts from them."""
         if self.hierarchy is None or not self.hierarchy.follows:
             return None
         return numbers_of(astype(self.hierarchy.levels, self.dtype))
 
     def set_up(self, operator: Operator, previous: Any = None) -> Any:
-        """The numbers that `solver` needs. The positions stay out, so that a batch can share them."""
+        """The numbers that `solver` needs. Index arrays are left out, so that a batch can share them."""
         if self.hierarchy is None:
             check_memory(
                 24 * operator.size**2, f"A dense solve of {operator.size:,} states", "Pass a hierarchy"

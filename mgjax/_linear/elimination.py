@@ -23,9 +23,10 @@ from mgjax._sparse.factors import Factors
 from mgjax._sparse.operators import Operator
 from mgjax._sparse.sums import UNIT_ROUNDOFF
 
-# Past these, elimination would take minutes: the states left when they are dense, and all rounds' entries.
+# Elimination gives up past these limits, because it would take minutes. MAX_DENSE limits the states left once
+# the chain is dense, and MAX_ENTRIES the entries summed over all rounds.
 MAX_DENSE, MAX_ENTRIES = 3000, 300_000_000
-# A round removes states from among this share, which add the fewest entries.
+# A round removes states only from the cheapest share: those whose removal adds the fewest entries.
 CHEAPEST = 0.3
 DENSE_SHARE = 0.25
 
@@ -38,7 +39,7 @@ class Elimination(Factors):
 
     @classmethod
     def of(cls, operator: Operator) -> "Elimination | None":
-        """None if the model is too large."""
+        """Factor the operator, or return None if the model is too large."""
         chain = Chain(operator.weights.to_scipy(), operator.leak, operator.leak)
         rounds, entries, roundings = [], 0, 2.0 * ROUNDINGS * chain.size
         while chain.weights.nnz and chain.weights.nnz < DENSE_SHARE * chain.size**2:
@@ -80,7 +81,7 @@ class Elimination(Factors):
 
 
 def _eliminate_dense(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
-    """From the last state to the first. The diagonal of `weights` is never read."""
+    """Eliminate the states from the last to the first. The diagonal of `weights` is never read."""
     weights, leak, pivots = chain.weights.toarray(), chain.leak.copy(), np.empty(chain.size)
     for last in reversed(range(chain.size)):
         pivots[last] = leak[last] + weights[last, :last].sum()
@@ -99,7 +100,7 @@ def _substitute(weights: np.ndarray, pivots: np.ndarray, rhs: np.ndarray) -> np.
 
 
 def prove_by_elimination(operator: Operator, factors: Elimination, rhs: np.ndarray) -> Proof:
-    """The gains and the losses are solved for apart, so that only the last step subtracts."""
+    """Solve for the positive and negative parts of `rhs` separately, so that only the last step subtracts."""
     gains, losses, steps = (
         factors @ part for part in (np.maximum(rhs, 0), np.maximum(-rhs, 0), np.ones(rhs.size))
     )

@@ -43,8 +43,8 @@ class _State(NamedTuple):
     cycles: Leaf
     status: Leaf  # `_GOING` until it is known
     goal: Leaf  # the size of a residual that would count as progress
-    milestone: Leaf  # its size when it last did
-    idle: Leaf  # the rounds since
+    milestone: Leaf  # the residual's size when it last counted as progress
+    idle: Leaf  # the number of rounds since that progress
 
 
 _GOING = np.int32(-1)
@@ -66,7 +66,7 @@ def refine(
     """
     chex.assert_shape([task.rhs, operator.diagonal], (operator.size,))
     xp, transposed, zeros = namespace(task.rhs), solver.transposed, namespace(task.rhs).zeros_like(task.rhs)
-    # The rough solver needs only the weight's shape.
+    # The rough solver needs only the relative sizes of the weights, so they are scaled to at most 1.
     heaviest = xp.max(task.weight)
     shape = task.weight / heaviest if np.ndim(task.weight) else 1.0
     # The answer is at least half as large as the right-hand side, however small the iterate still is.

@@ -85,7 +85,10 @@ def _careful(operator: Operator, rhs: Any, value: Pair) -> tuple[Any, Any]:
 
 
 def _careful_transposed(operator: Operator, rhs: Any, value: Pair) -> tuple[Any, Any]:
-    """Visits are not nearly constant, so differences do not help. Only long sums need care."""
+    """The careful residual for Aᵀ, in which only long sums get extra care.
+
+    Visits are not nearly constant, as values are, so differences between neighbours would not help.
+    """
     visits = value[0]
 
     def flows(weight: Any, _: Any, at_column: Any) -> Pair:
@@ -98,7 +101,7 @@ def _careful_transposed(operator: Operator, rhs: Any, value: Pair) -> tuple[Any,
 
 
 def _upper_half(number: Any) -> Any:
-    """Its first 26 bits. A product of two such numbers is exact."""
+    """The number cut to its first 26 significant bits. A product of two such numbers is exact."""
     return bits_as(bits_as(number, np.int64) >> 27 << 27, np.float64)
 
 

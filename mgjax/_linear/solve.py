@@ -32,7 +32,10 @@ Proved = tuple[Proof, Any, Any, Any]
 
 
 def runs_on_host(hierarchy: Hierarchy | None, *arrays: Any) -> bool:
-    """The thesis's hierarchies and other smoothers have only a compiled form."""
+    """Whether to solve on the host.
+
+    The hierarchies of Ziv (2004), and smoothers other than these two, have only a compiled form.
+    """
     plain = hierarchy is None or (
         hierarchy.follows
         and all(isinstance(level.relax, Jacobi | FineRelaxation) for level in hierarchy.levels)
@@ -100,21 +103,27 @@ class HostSolver:
         self._sensitivity: Sensitivity | None = None  # of the last solve, if that succeeded
 
     def retire(self) -> Experience | None:
-        """Free its memory before the next chain's solver is made. Only this method may be called again."""
+        """Free this solver's memory before the next chain's solver is made, and return its experience.
+
+        Afterwards, only this method may be called.
+        """
         experience = self._like if self.current is None else Experience.of(self.current)
         vars(self).clear()
         self.current, self._like = None, experience
         return experience
 
     def __iter__(self) -> Iterator[Solver]:
-        """From the solver that was tried last."""
+        """Yield the solver that was tried last, and then those not yet tried."""
         if self.current is not None:
             yield self.current
         for self.current in self._remaining:  # noqa: B020
             yield self.current
 
     def ends_within(self, moves: float) -> bool:
-        """Whether the first solver soon shows that the chain ends in so many moves. The work is kept."""
+        """Whether the first solver shows, in a few cycles, that the chain ends within `moves` moves.
+
+        The sensitivity that it measures is kept for later solves.
+        """
         own = measure_sensitivity(self.operator, next(iter(self)), Horizon.UNBOUNDED, 60)
         self._sensitivity = own._replace(cycles=np.int32(0)) if own.status == Status.CONVERGED else None
         return bool(self._sensitivity and np.min(own.forward * self.operator.diagonal) <= moves)
@@ -185,7 +194,10 @@ class HostSystem:
     def solve(
         self, rhs: Precise, guess: Any, tolerance: Tolerance, transposed: bool, strict: bool = True
     ) -> tuple[Answer, Any]:
-        """Also the first state with no finite answer. Unless `strict`, closed states count as ending."""
+        """The answer, and the first state with no finite answer.
+
+        Unless `strict`, closed states count as ending.
+        """
         if is_traced((rhs, guess, tolerance)):
             return set_up(*self._arguments, rhs).solve(rhs, guess, tolerance, transposed, strict)
         guess = None if guess is None else np.asarray(guess, np.float64)

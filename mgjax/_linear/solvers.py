@@ -40,7 +40,7 @@ class Solver(Protocol):
 
     @property
     def restart(self) -> int:
-        """The most cycles in one call. One that takes fewer needs to gain less."""
+        """The most cycles in one call. A call that takes fewer needs to gain less to count as progress."""
 
     def compute(self, residual: Any, weight: Any, reduction: Any, max_cycles: Any) -> tuple[Any, Any]:
         """A correction in float64, and the cycles that it took.
@@ -74,7 +74,7 @@ class Direct:
 
 @pytree
 class Iterative:
-    """One restart of the Krylov method a call, with a cycle as its preconditioner."""
+    """Each call runs one restart of the Krylov method, with a cycle as its preconditioner."""
 
     hierarchy: Hierarchy
     operator: Operator | None  # the model's, unless that is the hierarchy's finest level
@@ -82,15 +82,15 @@ class Iterative:
     method: Method = static(default=Method.MULTIGRID)
     pace: float = static(default=0.1)
     restart: int = static(default=RESTART)
-    # Whether to minimise the residual under the occupancy. If that is the true one, A is positive definite
-    # in that inner product, and the Krylov method cannot stagnate.
+    # Whether to weight the residual by the occupancy. With the true occupancy, A is positive definite in that
+    # inner product, and the Krylov method cannot stagnate.
     weighted: bool = static(default=False)
     transposed: bool = static(default=False)
 
     def compute(self, residual: Any, weight: Any, reduction: Any, max_cycles: Any) -> tuple[Any, Any]:
         xp, levels = namespace(residual), self.hierarchy.levels
         dtype = levels[0].operator.diagonal.dtype
-        # Scaled so, the residual that the Krylov method minimises is the one that the bound measures.
+        # The weight makes the Krylov method minimise the same residual that the bound measures.
         start, scale = (weight * residual).astype(dtype), weight.astype(dtype) if np.ndim(weight) else None
         enough = xp.maximum(reduction, 10 * np.finfo(dtype).eps).astype(dtype)
         restart: Any = _restart

@@ -37,12 +37,12 @@ class Status:
     ROUNDING = np.int32(3)  # the residual is down to its own rounding, and that is too much
     PRECISION = np.int32(4)  # the answer's dtype cannot hold it to the tolerance
     RANGE = np.int32(5)  # the answer's dtype cannot hold it at all
-    INVALID = np.int32(6)  # the model
+    INVALID = np.int32(6)  # the model is not valid
     COARSE_DISCOUNT = np.int32(7)
-    NOT_FINITE = np.int32(8)  # the right-hand side
-    ENDLESS = np.int32(9)  # an undiscounted loop
-    ENDS = np.int32(10)  # a chain that should go on for ever
-    SEVERAL = np.int32(11)  # closed classes, and no start to choose among them
+    NOT_FINITE = np.int32(8)  # the right-hand side holds a NaN or an infinity
+    ENDLESS = np.int32(9)  # an undiscounted loop makes the answer infinite or undefined
+    ENDS = np.int32(10)  # the chain can end, but the criterion needs one that goes on for ever
+    SEVERAL = np.int32(11)  # there are several closed classes, and no start to choose among them
 
     @staticmethod
     def is_fault(status: Any) -> Any:

@@ -16,7 +16,7 @@ from mgjax._sparse.sums import Pair, power_of_two_above
 MARGIN = 1 + 1e-6
 # Solves work in units in which the largest reward is about this, so that tiny values do not underflow.
 HEADROOM = 2.0**300
-# In those units, nothing smaller is told from zero.
+# In a solve's units, anything smaller than this counts as zero.
 NEGLIGIBLE = 2.0**-900
 # A solve that stops gaining ends long before this many cycles.
 UNLIMITED = 2**30
@@ -36,7 +36,7 @@ class Tolerance:
         return namespace(relative).maximum(relative.astype(np.float64) / MARGIN**5 - 0.51 * eps, 0.01 * eps)
 
     def share(self, of_rtol: Any, of_state_rtol: float) -> "Tolerance":
-        """For a part of a job, whose own result is not rounded."""
+        """A share of this tolerance, for a part of a job whose own result is not rounded."""
 
         def part(relative: Any, share: Any) -> Any:
             return share * self.before_rounding(relative) + 0.51 * float(np.finfo(self.dtype).eps)
@@ -50,7 +50,7 @@ class Tolerance:
         return Tolerance(own, own, self.limit, self.dtype)
 
     def of_rough_solve(self, rtol: Any) -> "Tolerance":
-        """For a correction in float64, which is judged by the residual that it leaves."""
+        """The tolerance for a correction in float64, which is judged by the residual that it leaves."""
         return Tolerance(namespace(rtol).maximum(rtol, 1e-9), None, self.limit, np.dtype(np.float64))
 
     def least_scale(self, unit: Any) -> Any:
@@ -154,7 +154,10 @@ def round_answer(
 
 
 def _rounded(number: Any, unit: Any, dtype: np.dtype, up: bool = False) -> tuple[Any, Any]:
-    """number·unit rounded to a dtype: in the solve's units, and in that dtype. `up` needs it positive."""
+    """number·unit rounded to `dtype`, returned both in the solve's units and in that dtype.
+
+    With `up` it is rounded upwards, and `number` must not be negative.
+    """
     xp, limits = namespace(number), np.finfo(dtype)
     number = number * (1 + 2 * float(limits.eps)) if up else number
     if xp is np:

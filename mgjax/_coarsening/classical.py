@@ -112,7 +112,7 @@ def ruge_stuben(matrix: sp.sparray, strong: sp.csr_array, coarse: np.ndarray) ->
     diagonal = matrix.sum(axis=1) - direct.sum(axis=1) - _keep(indirect, usable).sum(axis=1)
     indirect.data = indirect.data / np.where(usable, shared, 1)
     weights = direct + (_keep(indirect, usable) @ matrix) * sources
-    # Off M-matrices the weak entries can cancel the diagonal.
+    # If the matrix is not an M-matrix, the weak entries can cancel the diagonal.
     diagonal = np.where(diagonal != 0, diagonal, matrix.diagonal())
     scaled = sp.diags_array(-1 / np.where(coarse, 1, diagonal)) @ weights
     return sp.csr_array(scaled + sp.diags_array(coarse.astype(float)))[:, coarse]

@@ -22,7 +22,7 @@ from mgjax._sparse.csr import selection, without_diagonal
 FAST_LEAK = 0.09
 TINY = 512
 CHEAP_LU = 1.5e7  # nanoseconds
-# Stands for a weight that is zero now, so that SciPy keeps its place for other models.
+# Replaces a weight of zero. SciPy would drop a zero, and another model on this graph may need the entry.
 PLACEHOLDER = 1e-100
 
 
@@ -32,7 +32,7 @@ class Plan:
 
     coarsest_size: int
     least_eliminated: float  # the share of its states that a level has to remove to be worth its cost
-    reduction: float  # of the edges or the states, by pairing
+    reduction: float  # the factor by which pairing should reduce the edges or the states
     reusable: bool  # whether the levels must also suit other numbers on the same graph
     max_levels: int = 64
     late_reduction: float | None = None  # in place of `reduction`, once a tenth of the states is left
@@ -61,7 +61,8 @@ def coarsen(chain: Chain, plan: Plan) -> Iterator[Step]:
     for _ in range(plan.max_levels - 1):
         if plan.solves_directly(chain) or not chain.weights.nnz:
             break
-        # Whether a small level can be eliminated is a matter of chance, and each outcome is another program.
+        # Whether a small level can be eliminated varies between similar models. Skipping the elimination lets
+        # them share one compiled program.
         steady = plan.reusable and not exact and chain.size < small
         if not steady and (fine := eliminable(chain, plan.least_eliminated)) is not None:
             yield Step(chain, fine=fine)

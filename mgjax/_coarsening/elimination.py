@@ -1,4 +1,4 @@
-"""Exact elimination of states whose removal adds no entries. It alone solves paths and trees."""
+"""Exact elimination of states whose removal adds no entries. It is enough to solve paths and trees."""
 
 import numpy as np
 import scipy.sparse as sp

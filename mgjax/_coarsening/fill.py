@@ -10,7 +10,8 @@ from mgjax._sparse.csr import row_indices, with_data
 def sparse_lu_cost(weights: sp.csr_array) -> float:
     """Rough nanoseconds, from the envelope of a breadth-first order, which bounds the fill in that order.
 
-    Minimum degree, which is what runs, does better still. States with very many neighbours go last.
+    The LU itself uses a minimum-degree order, which fills in less. States with very many neighbours are
+    counted as if they were eliminated last.
     """
     size, graph = weights.shape[0], with_data(weights, np.ones(weights.nnz, bool))
     graph = sp.csr_array(graph + graph.T)

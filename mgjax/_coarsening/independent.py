@@ -1,4 +1,4 @@
-"""Independent sets and colourings, by rounds in which every local winner joins (Luby, 1986)."""
+"""Independent sets and colourings. Each round picks the states that outrank their neighbours (Luby, 1986)."""
 
 import numpy as np
 import scipy.sparse as sp

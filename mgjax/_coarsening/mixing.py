@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from mgjax._coarsening.chain import Chain
 
 SAMPLES = 32
-# An entry is strong if it is this large beside its row's mean.
+# An entry is strong if it is at least this fraction of its row's mean.
 STRONG = 0.1
 DAMPING = 0.9
 # The trial ends unless every `STRETCH` sweeps shrink the roughness by this factor.
@@ -41,7 +41,7 @@ def mixed_groups(chain: Chain) -> np.ndarray | None:
     strong = sp.csr_array((shares, weights.indices, weights.indptr), shape=weights.shape)
     total = strong @ np.ones(chain.size, np.float32)
 
-    # One slow mode would leave a sum of squares of about 1 from this start.
+    # From this random start, each mode that the sweeps do not damp keeps a sum of squares of about 1.
     trial = np.random.default_rng(0).standard_normal(chain.size, np.float32)
     roughness = np.inf
     while roughness > 0.1:

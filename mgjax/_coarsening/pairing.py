@@ -43,13 +43,14 @@ def pair(chain: Chain, occupancy: np.ndarray, reduction: float = REDUCTION) -> n
     mass = np.maximum(scale * chain.diagonal, 1e-30).astype(np.float32)
     flows = with_data(chain.weights, flow)
     if wide := flow.size > WIDE_ROW * chain.size:
-        # Weak entries would never be paired along, and would make every pass slow.
+        # Drop the weak entries: no pair would be formed along them, and they would slow every pass.
         typical = (scale * chain.outflow / np.maximum(chain.lengths, 1)).astype(np.float32)
         flows = without_zeros(with_data(flows, flow * (flow >= 0.99 * np.repeat(typical, chain.lengths))))
         mass = np.maximum(mass - scale * chain.outflow + flows @ np.ones_like(mass), 1e-30).astype(np.float32)
     graph = _symmetrise(flows, mass)
     target, forced = graph.low.size / reduction, False
-    # Long-range edges never merge. Aggregates that grew until they did would join what the chain keeps apart.
+    # Pairing hardly reduces the number of long-range edges, so also stop at `fewest` states. Otherwise
+    # aggregates would grow until they joined parts that the chain seldom moves between.
     aggregates, shrinkage, fewest = None, 1.0, chain.size / reduction / (1 + wide)
     for _ in range(MAX_PASSES):
         pairs, size = _pair_once(graph, forced)
@@ -93,9 +94,10 @@ def _merge(first: np.ndarray, second: np.ndarray, flow: np.ndarray, mass: np.nda
 def _rank(low: np.ndarray, high: np.ndarray, strength: np.ndarray, size: int) -> np.ndarray:
     """Distinct keys, larger for better edges, with the edge's index in the low 32 bits.
 
-    Strength counts to within a factor of two. Exact ranks would rise smoothly along a flow, and only
-    the last edge of the rise could win a round. Ties go to near indices, then to every other edge of
-    a run with one stride, which matches a regular graph in one round, then to chance.
+    Strength is rounded to a power of two. Exact strengths often rise steadily along a path, and then only its
+    last edge could be matched in a round. Ties go first to edges between near indices. Next they go to
+    alternate edges in a run with the same stride, which matches a regular graph in one round. The remaining
+    ties are broken at random.
     """
     stride = high - low
     # The factor keeps common strengths, such as 1/2, away from a boundary between two ranks.
@@ -114,7 +116,7 @@ def _rank(low: np.ndarray, high: np.ndarray, strength: np.ndarray, size: int) ->
 
 
 def _pair_once(graph: _Graph, forced: bool) -> tuple[np.ndarray, int]:
-    """Match nodes that are each other's best offer, then attach light leftovers to a neighbour."""
+    """Match nodes that share their best edge, then add unmatched nodes of small mass to a nearby pair."""
     low, high, flow, mass = graph
     size, lightness = mass.size, 1 / mass
     strength = flow * (lightness.take(low) + lightness.take(high))  # 4 / quality
@@ -141,7 +143,7 @@ def _pair_once(graph: _Graph, forced: bool) -> tuple[np.ndarray, int]:
             undecided = np.flatnonzero(free.take(first) & free.take(second))
             first, second, key = first.take(undecided), second.take(undecided), key.take(undecided)
 
-    # Without this, a state that many states reach would take in only one of them a pass.
+    # Unmatched nodes join a neighbour's pair. Otherwise a hub would absorb only one neighbour in each pass.
     left = np.flatnonzero(free & (offers[0] >= 0))
     edge = offers[0].take(left) & 0xFFFFFFFF
     other = low.take(edge) + high.take(edge) - left

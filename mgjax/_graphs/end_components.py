@@ -20,9 +20,9 @@ def _moves(graph: HostMatrix, usable: np.ndarray, backwards: bool = False) -> sp
 
 
 def _discard(graph: HostMatrix, usable: np.ndarray, rows: np.ndarray) -> None:
-    """Strike out these rows, and then each that leads to a state with none left, in place.
+    """Mark these rows unusable in place, and then every row that leads to a state with no usable row.
 
-    Following that through at once spares a corridor one search for each of its states.
+    Without this propagation, the caller would need one graph search for each state of a long corridor.
     """
     flat, incoming, last = usable.reshape(-1), graph.T.csr, np.empty(usable.shape[1], np.intp)
     while rows.size:
@@ -55,7 +55,7 @@ def approach(graph: HostMatrix, usable: np.ndarray, targets: np.ndarray) -> tupl
     drift away.
     """
     size, order = targets.size, search_order(_moves(graph, usable, backwards=True), targets)[0]
-    rank = np.full(size, float(size))  # in a breadth-first search, which stands for the distance
+    rank = np.full(size, float(size))  # the breadth-first order, used in place of the distance
     rank[order] = np.arange(order.size)
     change = rank.take(graph.csr.indices) - np.repeat(np.tile(rank, len(usable)), graph.lengths)
     closer = graph.with_values(1.0 * (change < 0)).row_sums() > 0

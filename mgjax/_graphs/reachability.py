@@ -32,12 +32,13 @@ def closed_states(operator: Operator) -> Any:
 
 
 def closed_classes(operator: Operator) -> tuple[Any, Any]:
-    """`closed_states`, and a label under S that each shares with just the closed states of its own class."""
+    """`closed_states`, and labels below S. Two closed states share a label only if they share a class."""
     weights, ends = operator.weights, operator.leak != 0
     if isinstance(weights, HostMatrix):
         return closed_components(weights, ends).take(weights.components), weights.components
     states = jnp.arange(ends.size, dtype=jnp.int32)
-    # A closed class's highest state sees nothing higher, and everything that it sees can return to it.
+    # Find each closed class by its highest-numbered state. That state reaches no higher one, and every state
+    # that it reaches can return to it.
     highest = _largest_reachable(weights, jnp.where(ends, ends.size, states), ~ends.all())
     lowest = -_largest_reachable(weights, -highest, (highest == states).any())
     return leading_to(weights.T, (highest == states) & (lowest == states)), highest

@@ -90,7 +90,7 @@ def read_discount(discount: Any, complement: Any, num_states: int) -> dict[str, 
     number = as_floats(given, name)
     if number.shape not in ((), (num_states,)):
         raise ValueError(f"{name} must be a scalar or have shape ({num_states},), not {number.shape}.")
-    # Half a spacing of the discount's dtype moves the value by over 0.1% when the complement is under this.
+    # If the complement is under `least`, rounding the discount to its dtype can move the value by over 0.1%.
     rounding = rounding_of(given)
     least = 250 * rounding if complement is None and rounding > _FLOAT64_ROUNDING else 0.0
     horizon = Horizon.UNBOUNDED
@@ -139,7 +139,7 @@ def read_vector(vector: Any, name: str, num_states: int, finite: bool = False) -
 
 
 def read_distribution(start: Any, name: str, num_states: int) -> Any:
-    """A distribution over the states, from one or from a state's number. A traced fault turns into NaN."""
+    """A distribution over the states, given as such or as one state's number. Bad traced input gives NaN."""
     start = as_floats(start, name)
     if not start.ndim:
         if not is_traced(start) and not (0 <= start < num_states and start % 1 == 0):

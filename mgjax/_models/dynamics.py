@@ -11,7 +11,7 @@ from mgjax._jax.pytree import pytree, replaced, static
 from mgjax._models.tables import contents_of
 from mgjax._sparse.operators import AnyMatrix, Operator, chosen
 
-# Stands for the complement of a traced discount whose own rounding is too large a part of it.
+# Replaces the complement when a traced discount is too near 1 for its dtype, so that the solve fails.
 TOO_COARSE = -1.0
 
 
@@ -67,8 +67,8 @@ class Dynamics:
 def by_action(policy: Any) -> Any:
     """Actions [S], or probabilities [A, S] that sum to 1.
 
-    Differentiating the division leaves advantages, not action values, in the gradient. Near discount 1
-    those would cancel, in float32, in the caller's softmax.
+    Dividing by the row sums makes the gradient hold advantages instead of action values. Near discount 1,
+    action values would cancel in float32 in the derivative of the caller's softmax.
     """
     return policy if policy.ndim == 1 else policy.T / policy.sum(axis=1)[None]
 

@@ -52,7 +52,7 @@ class MDP(Process):
 
     permitted: Leaf  # `allowed` as given
     emptied: Leaf  # the rows of forbidden actions that were invalid
-    outcomes: MoveList | None  # from Gymnasium, whose rewards no matrix can hold
+    outcomes: MoveList | None  # from Gymnasium, where moves to one successor can pay different rewards
 
     def __init__(
         self,
@@ -259,7 +259,7 @@ class MDP(Process):
         allowed = self.allowed if is_traced(self.rewards) else self.rewards.exact() != -np.inf
         policy = checks.read_policy(policy, allowed)
         policy = policy if policy.ndim == 1 else Precise.of(policy)
-        # Apart, so that a traced reward leaves the probabilities concrete.
+        # These are mixed separately, so that a traced reward leaves the probabilities concrete.
         dynamics, rewards = self.dynamics.under(policy), precisely(_mix_rewards, self.rewards, policy)
         fields = {"substochastic": self.substochastic, "ends_outright": self.ends_outright}
         chain = assemble(MRP, dynamics=dynamics, rewards=rewards, entry_rewards=None, **fields)

@@ -39,8 +39,8 @@ class MRP(Process):
         MRP(2 states, discount 0.99, dense)
     """
 
-    # The decision process and the policy that it came from, so that a simulator can pay their rewards, and
-    # not the mean. They are no leaves, so a chain that is an argument of `jit` has lost them.
+    # The MDP and the policy that this chain came from, so that a simulator can pay each action's reward and
+    # not the mean. They are not pytree leaves, so a chain that is passed to `jit` loses them.
     _source: ClassVar[Any] = None
 
     def __init__(

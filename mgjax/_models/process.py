@@ -26,7 +26,7 @@ class Process:
     rewards: Precise  # expected: [S] or [S, A]
     entry_rewards: Table | None  # if they were given per transition
     substochastic: bool = static()
-    ends_outright: bool = static()  # whether `termination` was given, and so outlasts a new `transition`
+    ends_outright: bool = static()  # whether `termination` was given, so that `replace` must keep it
 
     def _for_jax(self) -> Self:
         """A model has the same leaves whether it was made from traced arrays or from concrete ones."""
@@ -84,7 +84,7 @@ class Process:
         chances = joined(numpy_if_concrete(matrix.values), numpy_if_concrete(self.termination).T.ravel())
         xp: Any = jnp if is_traced((self.rewards, rows)) else np
         rewards = xp.asarray(self.rewards.working()).T.ravel()[rows]
-        if self.entry_rewards is not None:  # They leave no reward for the end of an episode.
+        if self.entry_rewards is not None:  # With rewards per transition, ending the episode pays 0.
             entries = numpy_if_concrete(self.entry_rewards.values.working())
             entries = joined(entries, np.zeros(len(endings), entries.dtype))
             rewards = xp.where(xp.isfinite(rewards), xp.where(xp.isfinite(entries), entries, 0), rewards)

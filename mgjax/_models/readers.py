@@ -1,4 +1,4 @@
-"""Tables of transitions or rewards in every form that users hold them, brought to one."""
+"""Converts tables of transitions or rewards from every accepted input format to a common one."""
 
 import math
 from typing import Any
@@ -75,7 +75,7 @@ def regrouped(matrix: sp.csr_array, stride: int) -> sp.csr_array:
 
 
 def entries_of(table: Any, name: str) -> tuple[Any, Any, jax.Array]:
-    """The rows, columns and values of a table that is traced, or sits beside one. Leading axes are merged.
+    """The rows, columns and values of a traced table, or of one used with it. Leading axes are merged.
 
     Positions that are concrete come back in NumPy.
     """
@@ -95,7 +95,7 @@ def entries_of(table: Any, name: str) -> tuple[Any, Any, jax.Array]:
 
 
 def as_traced_bcoo(rows: Any, columns: Any, values: jax.Array, shape: tuple[int, int]) -> BCOO:
-    """Positions that are concrete stay so."""
+    """A BCOO with these entries. Concrete indices stay concrete, even under `jit`."""
     indices = namespace(rows, columns).stack([rows, columns], axis=1)
     with jax.ensure_compile_time_eval():
         return BCOO((values, indices if is_traced(indices) else put(indices)), shape=shape)

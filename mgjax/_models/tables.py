@@ -41,7 +41,7 @@ class Pattern:
 
     @cached_property
     def typical(self) -> sp.csr_array:
-        """Numbers to coarsen by when the true ones are traced, with an entry in every position."""
+        """A matrix with an entry in every position, used for coarsening when the true numbers are traced."""
         return self._make_typical()
 
     @cached_property
@@ -67,7 +67,7 @@ class Pattern:
 
     @cached_property
     def merged(self) -> "Pattern":
-        """The pattern of every policy's chain. The uniform policy's is typical."""
+        """The pattern of every policy's chain. Its `typical` matrix is the uniform policy's chain."""
 
         def uniform() -> sp.csr_array:
             matrix = self.typical
@@ -99,7 +99,7 @@ class Table(Stored):
 
     _matrix: HostMatrix | None = None
     _has_actions = False
-    # Where the positions are traced, this may give those of a model that is much like it.
+    # If the positions are traced, this may return the pattern of a similar concrete model.
     similar: Callable[[], Pattern] | None = None
 
     @classmethod
@@ -177,7 +177,7 @@ class Table(Stored):
         return Matrix(self.layout, self.values.working(), self.merging)
 
     def detached(self) -> "Table":
-        """Positions that are concrete stay so."""
+        """The table with its values detached. Concrete positions stay concrete."""
         return assemble(Table, **(vars(self) | {"values": self.values.detached()}))
 
     def holding(self, contents: HostMatrix | Precise) -> "Table":
@@ -197,7 +197,7 @@ class Table(Stored):
         )
 
     def filled(self) -> "Table":
-        """With the leaves that it would have if it were concrete."""
+        """The table with the same pytree leaves as a concrete one has."""
         return assemble(Table, layout=self.layout, values=self.values.filled(), merging=self.merging)
 
 

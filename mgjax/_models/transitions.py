@@ -80,7 +80,7 @@ def _read_termination(termination: Any, shape: tuple[int, ...], matters: Any) ->
 
 
 def _host_table(given: Any, shape: tuple[int, ...], matters: Any) -> tuple[Table, np.ndarray]:
-    """Also the rows that held something other than probabilities."""
+    """The table, and a mask of the rows that held a negative or non-finite entry."""
     matrix, faulty = as_csr(given, "transition"), np.zeros(shape, bool)
     if not (matrix.data.min(initial=0) >= 0 and matrix.data.max(initial=0) < np.inf):
         faults = np.flatnonzero(~(np.isfinite(matrix.data) & (matrix.data >= 0)))
@@ -169,7 +169,8 @@ def _normalise(
         termination = xp.where(ends, missing, (stop_gradient(total) - total) / divisor)
     else:
         termination = xp.where(ends, (1 - high) - low, given / divisor)
-    # An action can be forbidden, and its reward then says whether the row matters. A chain's row always does.
+    # An MDP's invalid row may belong to a forbidden action, so it ends the episode here and the reward
+    # decides whether it is an error. A chain's invalid row is always an error, so it gets NaN.
     invalid = 1 if faulty.ndim == 2 else np.nan
     return (
         xp.where(valid, 1 / divisor, 0),

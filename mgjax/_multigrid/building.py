@@ -37,7 +37,7 @@ LARGE_MODEL = 30_000
 GPU_COARSEST_SIZE = 4096
 # Where the thesis's coarsenings stop if `max_levels` does not say.
 CLASSICAL_COARSEST_SIZE = 16
-# The leak to coarsen by when the discount is traced.
+# The leak that coarsening assumes when the discount is traced.
 TYPICAL_LEAK = 1e-4
 
 

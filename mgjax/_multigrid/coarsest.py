@@ -28,7 +28,7 @@ class Inverse:
 
 
 def invert(operator: Operator, is_chain: bool = True) -> Any:
-    """What applies A⁻¹ by `@`. The diagonal is summed again in float64, or a small leak would be lost."""
+    """An object whose `@` applies A⁻¹. The diagonal is summed again in float64 to keep a small leak."""
     wide = Operator.from_weights(*astype((operator.weights, operator.leak), np.float64))
     if isinstance(operator.weights, HostMatrix):
         return SparseFactors.of(wide)
@@ -40,7 +40,7 @@ def invert(operator: Operator, is_chain: bool = True) -> Any:
 
 
 def invert_for_device(operator: Operator, dtype: Any) -> Inverse:
-    """The same dense inverse, of any square matrix, worked on the host."""
+    """A dense inverse for the device, computed on the host. The operator need not be a chain."""
     check_memory(32 * operator.size**2, f"A coarsest level of {operator.size:,} states", "Allow more levels")
     matrix = operator.to_dense() / operator.diagonal[:, None]
     try:

@@ -12,7 +12,7 @@ from mgjax._sparse.vectors import two_dots
 
 Shape = Literal["V", "W", "K", "full", "refinement"]
 
-# A K-cycle's steps stay in this range. With a rough occupancy the Galerkin step can be wild.
+# A K-cycle's steps stay in this range. With a rough occupancy the Galerkin step can be far off.
 STEP_RANGE = (0.6, 2.0)
 # A K-cycle visits a level twice only while the work on it falls this fast from level to level.
 WORK_DECAY = 0.8
@@ -111,7 +111,7 @@ def run_cycle(cycle: Cycle, levels: Sequence[Level], rhs: Any) -> tuple[Any, Any
             )
             return value, operator.residual(rhs, value)
 
-        # On a CPU one loop, so that the program holds one product for each level.
+        # On a CPU this stays one loop, so that only one matrix product is compiled for each level.
         start = xp.zeros(rhs.shape, rhs.dtype), rhs
         return repeat(before + bool(restrictor) + after, update, start, level.unrolled)
 

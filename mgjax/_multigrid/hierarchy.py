@@ -87,7 +87,7 @@ class Hierarchy:
         return tuple(as_bcoo(matrix.T) for matrix in self._interpolators(transposed=True))
 
     def _interpolators(self, transposed: bool) -> list[sp.csr_array]:
-        """Those of A or of Aᵀ, with the relaxation that completes them on an elimination level."""
+        """The interpolators of A or of Aᵀ. On an elimination level they also solve for removed states."""
         sizes, result = self._counts()[:, 0], []
         for level, size, coarse_size in zip(self.levels, sizes, sizes[1:], strict=False):
             matrix = level.restrictor.to_scipy().T if transposed else level.interpolator.to_scipy()

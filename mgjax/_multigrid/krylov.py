@@ -24,7 +24,7 @@ class _State(NamedTuple):
     images: Leaf  # orthonormal; row k is the image of `mixing[k] @ directions`
     mixing: Leaf
     coefficients: Leaf
-    noise: Leaf  # the norm of what rounding has put between `residual` and the true one
+    noise: Leaf  # an estimate of the rounding error in `residual`, as a norm
 
 
 def minimise_residual(

@@ -28,9 +28,9 @@ class Reversal:
 
 @pytree
 class Galerkin:
-    """Where a level's weights land among the next level's on the device; one past the end if nowhere.
+    """For each weight on the device, the index of the coarse weight that it adds to; past the end if none.
 
-    On an elimination level, the two-step paths through removed states follow the entries.
+    On an elimination level, `places` goes on to list the two-step paths through removed states.
     """
 
     places: Leaf

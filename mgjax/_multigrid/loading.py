@@ -24,7 +24,8 @@ def load(target: Padded, operator: Operator) -> Operator:
         weights = sum_slots(jnp.where(matches, values.reshape(-1, 1, operator.size), 0)).ravel()
     else:
         weights = sum_into(target.size, _find(target, layout), values)
-    # Dropped entries can strand states that have no leak, and a singular level would give NaN.
+    # Dropping entries can cut states off from every leak, which would make the level singular and give NaN. A
+    # tiny least leak prevents that.
     return Operator.from_weights(
         Matrix(target, weights), jnp.maximum(operator.leak, 1e-20 * operator.leak.max())
     )

@@ -135,12 +135,12 @@ def _launches(level: Level) -> int:
 
 
 def _parallel_visits(levels: Sequence[Level]) -> list[int]:
-    """On a GPU a small level costs as many launches as a large one, so it is their number that is limited."""
+    """Visits that limit a cycle's kernel launches, since on a GPU a small level needs as many as a large."""
     visits = count_visits(Cycle("W"), levels)
     costs = list(map(_launches, levels))
     most = _MAX_LAUNCHES * max(1, levels[0].operator.size / 1e5) ** 0.25
     while 2 in visits and np.cumprod([1, *visits]) @ costs > most:
-        # Two single visits in a row converge far more slowly than two that lie apart.
+        # Keep the levels that are visited once apart: two in a row converge far more slowly.
         doubled = [depth for depth, count in enumerate(visits) if count == 2]
         visits[max(doubled, key=lambda depth: (depth + 1 in doubled, depth))] = 1
     return visits
@@ -192,7 +192,7 @@ def pack_fixed(
             )
             result.append(replaced(packed.level, restrictor=restrictor, interpolator=interpolator))
         else:
-            # A split makes no progress once no state depends on another, and then one sweep is exact.
+            # Coarsening also stops when the matrix is diagonal. One sweep then solves it, with no inverse.
             result.append(packed.with_inverse() if packed.weights.nnz else packed.level)
     return _cast(tuple(result), dtype)
 

@@ -25,8 +25,8 @@ def refresh(levels: Sequence[Level], finest: Operator, needed: Any = True) -> tu
     """The levels of `finest`, with an occupancy that suits it.
 
     Each pass is one cycle of the multilevel aggregation of Horton & Leutenegger (1994) on Aᵀq = constant:
-    relax q, coarsen with it, and scale each aggregate's q by the coarse solution. Repeating it finds
-    where a drifting chain piles up, which a few local sweeps cannot see.
+    relax q, coarsen with it, and scale each aggregate's q by the coarse solution. Repeating it finds the
+    states where a drifting chain spends its time, which a few local sweeps cannot do.
     """
     chex.assert_equal_shape([finest.leak, finest.diagonal, levels[0].occupancy])
     xp = namespace(finest.diagonal)

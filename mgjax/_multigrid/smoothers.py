@@ -101,7 +101,7 @@ class GaussSeidel:
 
 @pytree
 class _Substitution:
-    """Forward substitution, one entry a step. So small a step compiles to a native loop on the CPU."""
+    """Forward substitution, one entry per step, because on the CPU only a tiny loop body runs natively."""
 
     places: Leaf
     rows: Leaf
@@ -137,7 +137,7 @@ class _ByColour:
 
 @pytree
 class FineRelaxation:
-    """Solve the equations of an independent set of states. Around an injection, this eliminates them."""
+    """Solve the equations of an independent set of states. The cycle uses this to eliminate them."""
 
     fine: Leaf
 

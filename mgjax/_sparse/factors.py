@@ -1,4 +1,4 @@
-"""LU factors of I - γP: dense in either form, and banded or sparse on the host.
+"""LU factors of I - γP: dense on the host or the device, and banded or sparse on the host.
 
 Each factors Aᵀ, whose columns are dominated by their diagonals. No rows are then exchanged, the factors
 keep the signs of A, and small entries of a solution are as accurate as large ones.
@@ -70,7 +70,7 @@ class BandFactors(Factors):
 
     @classmethod
     def of(cls, operator: Operator, behind: int, ahead: int) -> "BandFactors":
-        """For a chain whose every move goes at most so many states back, or so many on."""
+        """For a chain whose moves go at most `behind` states back and `ahead` states forward."""
         matrix = operator.weights.to_scipy()
         if behind == ahead == 1 < operator.size - 1:
             return cls(

@@ -11,13 +11,13 @@ from scipy.sparse.csgraph import connected_components
 from mgjax._sparse.csr import row_indices, with_data, without_zeros
 from mgjax._sparse.products import fastest_product
 
-# A faster form of the product costs about ten products to make, so it is made for a matrix that has had some.
+# Setting up a faster product costs about ten products, so it is done only after this many uses.
 _MANY_USES = 6
 _SMALL = 20_000
 
 
 class HostMatrix:
-    """It never changes the array that it is given. That may be CSC, so that a transpose costs nothing."""
+    """Wraps a SciPy array and never changes it. The array may be CSC, so that a transpose is free."""
 
     fuses = False
 
@@ -111,7 +111,7 @@ class HostMatrix:
         return self.map(lambda value, at_row, _: value * at_row(factors))
 
     def without_loops(self) -> "HostMatrix":
-        """It also drops stored zeros, so that the positions are the chain's graph."""
+        """Drop self-loops and stored zeros, so that the remaining entries are the edges of the graph."""
         num_rows, size = self.shape
         owners = (
             self.rows

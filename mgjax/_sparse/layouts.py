@@ -23,7 +23,7 @@ from mgjax._jax.pytree import Leaf, pytree, static
 Lookup = Callable[[jax.Array], jax.Array]
 Term = Callable[[jax.Array, Lookup, Lookup], jax.Array]
 
-# XLA splits a longer sum in two, and then writes its terms out.
+# The longest sum that XLA fuses. It splits a longer one in two, and writes its terms to memory.
 FUSED_SLOTS = 32
 
 
@@ -66,7 +66,7 @@ sum_slots.defjvp(lambda axis, terms, tangents: (sum_slots(*terms, axis), tangent
 
 @pytree
 class Groups:
-    """Sums of entries by group, as gathers. A GPU's scatter would queue a large group's additions up.
+    """Sums of entries by group, as gathers. A GPU's scatter would add a large group's entries one by one.
 
     Each stage is [width, sums], and lists the results of the stage before that a sum takes; -1 is padding.
     """
@@ -128,7 +128,7 @@ class Dense:
         return sp.csr_array(self.blocks(np.asarray(values, np.float64)).swapaxes(0, 1).reshape(self.shape))
 
     def to_dense(self, values: jax.Array) -> jax.Array:
-        """Of a chain."""
+        """The [S, S] matrix. It applies only to a chain."""
         return values.reshape(self.shape)
 
 

@@ -32,7 +32,7 @@ class Merging:
     """All actions' successors together. Every policy's chain has this layout."""
 
     layout: Layout
-    places: Leaf | None  # where each entry lands in it, unless that is plain from the layouts
+    places: Leaf | None  # each entry's index in `layout`; None if no mapping is needed
 
 
 @pytree
@@ -107,7 +107,7 @@ class Matrix:
         return total(self._as_stored(term), self.values)
 
     def sum_row_pairs(self, terms: Callable[..., tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
-        """Two sums over the same entries. They travel as one complex number, which takes one pass."""
+        """Two sums over the same entries. They are computed as one complex sum, which takes one pass."""
         if not self.fuses:
             return self.sum_rows(lambda *entry: terms(*entry)[0]), self.sum_rows(
                 lambda *entry: terms(*entry)[1]

@@ -18,7 +18,7 @@ from mgjax._sparse.layouts import Groups, Padded
 _SCATTER_COST = 4
 # Having an overflow at all costs more kernels to compile and to launch: about this many padded entries.
 _OVERFLOW_COST = 2**13
-# A GPU reads about this many entries in the time that those kernels take to launch.
+# A GPU reads about this many entries in the time that it takes to launch the overflow's kernels.
 _LAUNCH_COST = 2**21
 # A long sum is first taken in pieces of this length.
 _PIECE = 32

@@ -10,7 +10,8 @@ from mgjax._sparse.csr import row_indices
 Product = Callable[[np.ndarray], np.ndarray]
 
 SAMPLES = 512
-# A product by diagonals is vectorised, so it wins while its padding is under this multiple of the entries.
+# A product by diagonals is vectorised, so it is faster while its padded size is under this multiple of the
+# entries.
 DIAGONAL_PADDING = 1.8
 # Longer rows are fast as they are.
 SHORT_ROW = 12
@@ -19,7 +20,7 @@ IRREGULAR_SHARE = 0.15
 
 
 def fastest_product(matrix: sp.csr_array) -> Product:
-    """By diagonals if there are few, as on a lattice; by rows in order of length if those vary."""
+    """Multiply by diagonals if there are few, as on a lattice, or sort the rows if their lengths vary."""
     if matrix.nnz <= SHORT_ROW * matrix.shape[0] and (product := _by_diagonals(matrix)) is not None:
         return product
     lengths = np.diff(matrix.indptr)

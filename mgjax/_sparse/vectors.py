@@ -1,4 +1,4 @@
-"""Inner products and combinations of vectors, in the way that is fastest in each form.
+"""Inner products and combinations of vectors, each in the fastest way for the host or the device.
 
 On the device a vector may be a block, [size, batch]. On the host these avoid BLAS, whose idle threads
 spin, and take the cores from the sparse products.
@@ -61,5 +61,5 @@ def add_rows(total: Any, coefficients: Any, rows: Any, count: Any) -> Any:
 
 
 def _first(count: Any, rows: jax.Array) -> jax.Array:
-    """With zeros from row `count` on. A GPU reads all, since a loop to a traced count waits for the host."""
+    """Zero the rows from `count` on. A GPU reads them all, as a loop to a traced count waits for the host."""
     return jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count, rows, 0)

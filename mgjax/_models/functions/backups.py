@@ -15,8 +15,8 @@ from mgjax._models.functions.rows import MIN_STATES, all_rows, chance_rows
 from mgjax._models.functions.rules import Rules
 from mgjax._sparse.layouts import take
 
-# With this many targets an action, a first pass keeps each action's totals, and later ones skip the
-# rewards and the checks. That is faster, and takes little memory beside one policy's chain.
+# If an action has at least this many targets, a first pass caches the results of `_total`, and later passes
+# skip the rewards and the checks. That is faster, and the cache is small compared with one policy's chain.
 MANY_TARGETS = 64
 
 # (advantages, limits on their rounding), both [A, B] -> arrays whose last axis is B
@@ -30,7 +30,7 @@ _totals: "weakref.WeakKeyDictionary[Rules, Any]" = weakref.WeakKeyDictionary()
 class _Pass:
     rules: Rules
     value: Leaf
-    arrival: Leaf  # what reaching each state is worth: chance's reward, and the discounted value after it
+    arrival: Leaf  # the worth of reaching each state: the reward of `then` plus the discounted next value
     sizes: Leaf | None  # the same sum in absolute values, unless all its terms have one sign
     scalars: Leaf  # the discount, its complement, the factor for rewards, and the relative rounding of a sum
     summary: Summary = static()
@@ -64,7 +64,7 @@ def _summarise(job: _Pass, block: tuple[jax.Array, Any]) -> Any:
     (discount, complement, factor, roundoff), (states, totals) = job.scalars, block
 
     def sums(state: jax.Array, action: jax.Array) -> Any:
-        """The expected change in value, the size of its terms, and unless they are known the totals."""
+        """The expected change in value and the size of its terms; also ending and reward if not cached."""
         moves = (
             job.rules.unchecked_moves(state, action) if totals else job.rules.moves(state, action, np.float64)
         )
@@ -82,7 +82,7 @@ def _summarise(job: _Pass, block: tuple[jax.Array, Any]) -> Any:
     gains = reward + change - (complement + discount * ending) * own
     size = abs(change + discount * (1 - ending) * own) if job.sizes is None else scale * size
     rounding = jnp.where(gains == -np.inf, 0, roundoff * (abs(reward) + size + abs(own)))
-    # XLA's maximum may skip NaN, and an infinity is as good a sign of a fault.
+    # XLA's maximum may skip NaN, so a fault is marked by infinity instead.
     return tuple(part.T for part in job.summary(jnp.where(jnp.isnan(gains), np.inf, gains), rounding))
 
 
@@ -125,7 +125,7 @@ def all_actions(gains: jax.Array, rounding: jax.Array) -> tuple[jax.Array, ...]:
 def best_actions(gains: jax.Array, rounding: jax.Array) -> tuple[jax.Array, ...]:
     """The advantage, number and rounding of the action with the highest upper limit.
 
-    No other can beat that one by more than its own rounding.
+    No other action's true advantage can exceed the returned advantage plus the returned rounding.
     """
     upper = gains + rounding
     # Plain maxima and minima are vectorised, and take a third of the time of argmax.

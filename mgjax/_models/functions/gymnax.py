@@ -102,7 +102,7 @@ class _Adapter:
         return differs(rewards) | differs(ends) | moved & ~ends[0]
 
     def prober(self, params: Any) -> Callable[[Any], list[str | None]]:
-        """A function of some states. For each of `KEY`, `COUNTER` and `REST`, it says where that matters."""
+        """A function that tests states, and says where the step depends on `KEY`, `COUNTER` and `REST`."""
         programs: dict[Any, Traced] = {}
 
         def probe(states: Any) -> list[str | None]:

@@ -28,8 +28,9 @@ from mgjax._sparse.convert import numpy_if_concrete
 
 # A model with at most this many entries, before repeated ones are merged, is simply stored.
 SMALL_MODEL = 2**22
-# So is one that is this many times larger, if merging repeated targets shrinks it by as much, or if it has
-# few actions. Its matrix is then not much more than one policy's, and sweeps over it are faster.
+# A model up to MERGING times that size is stored too, if it has at most FEW_ACTIONS actions, or if merging
+# repeated targets shrinks it MERGING times to that size. Its matrix is then not much larger than one
+# policy's, and sweeps over it are faster.
 MERGING, FEW_ACTIONS = 4, 8
 
 _LEAVES, _FIXED = ("rules", "_discount", "_complement", "actions"), ("_horizon", "estimated")
@@ -39,7 +40,7 @@ _NEVER_STORED = (
 )
 _SMALLER = "Use fewer states or outcomes"
 
-# Models that differ only in their discount share one.
+# Models that differ only in their discount share one stored matrix.
 _tables: "weakref.WeakKeyDictionary[Rules, MDP]" = weakref.WeakKeyDictionary()
 
 

@@ -96,12 +96,12 @@ def _successors(given: Any, like: Any) -> jax.Array:
 
 
 def composed(first: Function, then: Function) -> Function:
-    """One function for an action's outcomes and chance's after each. Both must return `Outcomes`."""
+    """One function that applies `then` after each outcome of `first`. Both must return `Outcomes`."""
 
     def outcomes(state: Any, action: Any, params: Any) -> Outcomes:
         own = first(state, action, params)
         after = jax.vmap(then, (0, None, None))(own.successors, action, params)
-        # After an ending, or an outcome that cannot happen, whatever chance returns is ignored.
+        # After an ending, or an outcome that cannot happen, whatever `then` returns is ignored.
         goes_on = (own.happens & ~own.terminated & (own.rewards != -np.inf))[:, None]
         chances = jnp.where(goes_on, after.probabilities, 1 / after.probabilities.shape[1])
         both = Outcomes(

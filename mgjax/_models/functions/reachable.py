@@ -19,7 +19,7 @@ from mgjax._models.functions.outcomes import Function, Outcomes
 from mgjax._models.functions.spaces import Space, show
 
 MAX_STATES = 1_000_000
-# The words that one call of the search may return.
+# How many 32-bit words one compiled call of the search may return.
 SEARCH_BLOCK = 2**15
 # A long, thin space would take a call for each state. So after this many calls in a row that are mostly
 # padding, the search also follows each outcome again and again, for RAY_LENGTH steps in one call.
@@ -46,7 +46,7 @@ class Reachable(Space):
     """
 
     words: Leaf  # [S, W]
-    order: Leaf  # sorts them
+    order: Leaf  # the permutation that sorts the rows of `words`
     structure: Any = static()
     shapes: tuple[jax.ShapeDtypeStruct, ...] = static()
 
@@ -165,7 +165,7 @@ def _storage(dtype: Any) -> Any:
 
 
 def _encode(state: Any, template: Any) -> Any:
-    """[..., W]. Leading axes broadcast."""
+    """The state as 32-bit words, [..., W]. Leading axes broadcast."""
     xp = namespace(*jax.tree.leaves(state))
     parts: list[Any] = []
     for leaf, like in zip(jax.tree.leaves(state), jax.tree.leaves(template), strict=True):
@@ -200,7 +200,7 @@ class _Search:
     num_actions: int = static()
 
     def successors(self, words: jax.Array, action: Any) -> tuple[jax.Array, jax.Array]:
-        """[K, W], and which of them the process can go on from. Faults are reported later, with the rest."""
+        """The successors [K, W], and which of them to search from. Invalid results are reported later."""
         template = self.structure.unflatten(self.shapes)
         outcomes: Outcomes = self.step(_decode(words, template), action, self.params)
         follows = outcomes.happens & ~outcomes.terminated & ~outcomes.forbidden
@@ -209,7 +209,7 @@ class _Search:
         return _encode(outcomes.successors, template), follows
 
     def expand(self, block: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """[B, A, K, W], and [B, A, K]."""
+        """`successors` for each state of the block and each action: [B, A, K, W] and [B, A, K]."""
         actions = jnp.arange(self.num_actions, dtype=np.int32)
         return jax.vmap(jax.vmap(self.successors, (None, 0)), (0, None))(block, actions)
 

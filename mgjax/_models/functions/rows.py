@@ -14,7 +14,7 @@ from mgjax._limits import check_index_range, check_memory
 from mgjax._models.functions.rules import Moves, Rules
 from mgjax._sparse.csr import selection
 
-# What an entry costs by the time that a solver has its own copies.
+# The memory that one entry takes, including the solver's copies of it.
 BYTES_PER_ENTRY = 48
 # A block holds at least this many states. They share the work that depends on the action alone.
 MIN_STATES = 8
@@ -72,7 +72,7 @@ def _own_rows(rules: Rules, states: np.ndarray, actions: np.ndarray, remedy: str
 
 def typical_entries(rules: Rules) -> float:
     """The entries in a row once its repeated targets are merged, from a sample."""
-    # A whole block, so that later rows share its program.
+    # Sample a whole block, so that later calls reuse the compiled program.
     count = max(MIN_STATES, BLOCK // (8 * rules.footprint) + 1)
     states = np.random.default_rng(0).integers(rules.space.size, size=4 * count, dtype=np.int32)
     actions = np.linspace(0, rules.num_actions - 1, 4).astype(np.int32).repeat(count)
@@ -85,7 +85,7 @@ def check_entries(count: float, remedy: str) -> None:
 
 
 def chance_rows(chance: Rules) -> Rows:
-    """Chance's row for each state. One that is invalid matters only if an action leads there."""
+    """The row of `then` for each state. An invalid row matters only if an action leads to its state."""
     if chance not in _chance_rows:
         states = np.arange(chance.space.size, dtype=np.int32)
         _chance_rows[chance] = _own_rows(chance, states, 0 * states, "Give then fewer outcomes")
@@ -93,7 +93,7 @@ def chance_rows(chance: Rules) -> Rows:
 
 
 def rows_of(rules: Rules, states: np.ndarray, actions: np.ndarray, remedy: str, weights: Any = None) -> Rows:
-    """The rows of these pairs, with chance's moves. With `weights`, each state's rows are mixed into one."""
+    """The rows of these pairs, followed by `then`. With `weights`, each state's rows are mixed into one."""
     rows = _own_rows(rules, states, actions, remedy)
     after = rules.chance and chance_rows(rules.chance)
     reward = rows.reward + rows.matrix @ after.reward if after else rows.reward

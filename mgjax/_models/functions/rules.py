@@ -32,7 +32,7 @@ class Rules:
     space: Space
     params: Any
     step: Traced
-    chance: "Rules | None"  # `then`, as rules with one action
+    chance: "Rules | None"  # `then`, the random event after every action, as rules with one action
     function: Function = static()
     template: Any = static()  # the shapes of the state that `step` takes
     num_actions: int = static()
@@ -47,7 +47,8 @@ class Rules:
         params, function = as_arrays(params), checked(outcomes, "outcomes")
         after = then and checked(lambda state, _, params: then(state, params), "then")
         if isinstance(space, Reachable):
-            # The states between an action and chance may be of another kind, so they stay out of the space.
+            # A state between `outcomes` and `then` need not be a state of the model, so the two are composed
+            # and the search never sees it.
             function, after = composed(function, after) if after else function, None
             space = space.searched(function, num_actions, params)
         return cls._trace(
@@ -72,12 +73,12 @@ class Rules:
 
     @property
     def width(self) -> int:
-        """The targets of one action, before chance's."""
+        """The number of targets of one action, before `then` is applied."""
         return self.num_outcomes * self.space.num_corners
 
     @property
     def full_width(self) -> int:
-        """The same after chance's."""
+        """The number of targets of one action, after `then` is applied."""
         return self.width * (self.chance.width if self.chance else 1)
 
     @cached_property
@@ -130,7 +131,7 @@ class Rules:
         )
 
     def whole_branches(self, index: Any, action: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """`branches`, each followed by those of chance."""
+        """`branches`, each followed by the branches of `then`."""
         targets, chances, rewards = self.branches(index, action)
         if self.chance is None:
             return targets, chances, rewards
@@ -166,7 +167,7 @@ class Rules:
         return f"state {index} = {show(self.space.state(np.asarray(index, np.int32)))}"
 
     def explain(self, index: int, action: int, name: str = "outcomes") -> str:
-        """Why the moves of this pair are invalid, or those of chance after them."""
+        """Why the moves of this pair are invalid, or those of `then` after them."""
         with jax.core.eval_context():
             outcomes = jax.tree.map(np.asarray, self.outcomes(np.asarray(index, np.int32), np.int32(action)))
         given, rewards = outcomes.probabilities.astype(float), outcomes.rewards
@@ -196,6 +197,6 @@ class Rules:
 
 
 def _limits(dtype: Any) -> tuple[float, float]:
-    """The least probability that counts as 0, as `1 - sum` may give, and how far from 1 their sum may be."""
+    """The most negative probability that counts as 0 (`1 - sum` can round below 0), and a sum's tolerance."""
     eps = float(jnp.finfo(dtype).eps)
     return -min(16 * eps, sum_tolerance(eps)), sum_tolerance(eps)

@@ -44,7 +44,7 @@ class Space:
         raise NotImplementedError
 
     def corners(self, state: Any, dtype: Any) -> tuple[Any, Any, Any]:
-        """The states that share this one and their weights, both [..., C], and whether it is in the space."""
+        """The states to interpolate from and their weights, both [..., C], and whether `state` is inside."""
         raise NotImplementedError
 
     def _as_arrays(self, state: Any, xp: Any) -> Any:

@@ -25,7 +25,7 @@ def _chance_moves(chance: Rules) -> Moves:
 
 
 def _expected(moves: Moves, rewards: jax.Array) -> jax.Array:
-    """The reward with that of chance. One that is not finite counts only where it can be reached."""
+    """The reward plus the expected reward of `then`. A non-finite one counts only if it can be reached."""
     later = rewards[moves.targets]
     finite = jnp.isfinite(later)
     terms = jnp.where(~finite & (moves.chances > 0), later, moves.chances * jnp.where(finite, later, 0))
@@ -116,7 +116,7 @@ class MatrixFree:
 
     def by_differences(self, *parts: jax.Array) -> jax.Array:
         def fall(state: Any, moves: Moves, later: Any) -> jax.Array:
-            """v - Pv, where `later` is the same for chance's step."""
+            """v - Pv, where `later` is the same for the step of `then`."""
             steps = sum(part[state, None] - part[moves.targets] for part in parts)
             steps = steps if later is None else steps + later[moves.targets]
             return moves.ending * parts[0][state] + (moves.chances * steps).sum(axis=-1)

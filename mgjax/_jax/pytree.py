@@ -1,6 +1,7 @@
 """Frozen dataclasses as pytrees, and questions about their leaves."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, dataclass_transform
@@ -29,10 +30,16 @@ def assemble(cls: type[T], **fields: Any) -> T:
     return assign(object.__new__(cls), **fields)
 
 
+@functools.cache
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
 def replaced(instance: T, **fields: Any) -> T:
     """A copy with some fields changed, unchecked. Cached properties are left behind."""
     own = vars(instance)
-    kept = {name: own[name] for name in instance.__dataclass_fields__ if name in own}  # type: ignore[attr-defined]
+    cls: Any = type(instance)
+    kept = {name: own[name] for name in _field_names(cls) if name in own}
     return assemble(type(instance), **(kept | fields))
 
 

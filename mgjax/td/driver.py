@@ -198,6 +198,11 @@ def _blank(learner: Learner, record: Any) -> tuple[Any, Any]:
     return state, learner.estimate(state) if record is None else record(learner.estimate(state))
 
 
+@jax.jit
+def _first_world(simulator: Any) -> Any:
+    return simulator.init(jax.random.key(0))
+
+
 def _check_job(
     learner: Learner, simulator: Any, state: Any, record: Any, num_records: int, num_seeds: int
 ) -> None:
@@ -207,6 +212,13 @@ def _check_job(
             remedy = " Run MultigridQ on its own simulator." if name == "models" else ""
             raise ValueError(f"The simulator has {count} {name}, but {who} for {own}.{remedy}")
     blank, one_record = _blank.eval_shape(learner, record)
+    if isinstance(state, RunState) and jax.tree.structure(state.simulator) != jax.tree.structure(
+        _first_world.eval_shape(simulator)
+    ):
+        raise ValueError(
+            "state comes from another kind of simulator. To go on from its weights, pass "
+            "state=learner.init(learner.weights(state)), for one seed."
+        )
     if state is not None:
         given, seed_axes = (state.learner, 1) if isinstance(state, RunState) else (state, 0)
         shapes = [jnp.shape(leaf)[seed_axes:] for leaf in jax.tree.leaves(given)]

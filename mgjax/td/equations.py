@@ -47,8 +47,8 @@ def fixed_point(
         mrp: a chain, or with `policy` a decision process.
         features: `Features` of the states, or a matrix [states, features].
         trace_decay: λ.
-        distribution: the diagonal of D, as `simulator(iid=True, start=distribution)` draws it. By default,
-            the behaviour's `stationary_distribution`.
+        distribution: the diagonal of D. By default, the behaviour's `stationary_distribution`. On
+            `simulator(iid=True, start=distribution)` no trace outlasts a step, so take λ = 0 and no emphasis.
         start, policy, target: as in `simulator`.
         emphatic: whether to give `EmphaticTD`'s limit, where D is λD + (1 - λ)(I - γPᵀ)⁻¹D.
 

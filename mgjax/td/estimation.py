@@ -57,11 +57,12 @@ def estimate_mrp(transitions: Transition, num_states: int) -> MRP:
     return MRP(**_estimate(transitions, 0, weights, num_states, 1)[0])
 
 
-def estimate_mdp(transitions: Transition, num_states: int, num_actions: int) -> MDP:
+def estimate_mdp(transitions: Transition, num_states: int, num_actions: int, allowed: Any = None) -> MDP:
     """The maximum-likelihood decision process of transitions of any shape, from any behaviour.
 
     Its optimum is the model-based yardstick for a learner of action values. An action that was never tried
-    is forbidden, so that a policy cannot prefer it for nothing. A state that was never left is worth 0.
+    is forbidden, so that a policy cannot prefer it for nothing. A state that was never left is worth 0,
+    and has the actions of `allowed`, [S, A] booleans, or by default all.
 
     Examples:
         >>> steps = Transition([0, 0], [1, 3], 0.5, [0, 0], action=[1, 1])
@@ -77,4 +78,7 @@ def estimate_mdp(transitions: Transition, num_states: int, num_actions: int) -> 
     parts, tried = _estimate(transitions, actions, np.ones(len(actions)), *shape)
     tried = tried.reshape(shape)
     parts |= {name: parts[name].reshape(shape) for name in ("reward", "termination")}
-    return MDP(**parts, allowed=tried | ~tried.any(axis=1, keepdims=True))
+    if allowed is not None and np.shape(allowed) != shape:
+        raise ValueError(f"allowed must have shape {shape}, not {np.shape(allowed)}.")
+    legal = True if allowed is None else np.asarray(allowed, bool)
+    return MDP(**parts, allowed=np.where(tried.any(axis=1, keepdims=True), tried, legal))

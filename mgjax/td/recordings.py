@@ -45,6 +45,10 @@ def sample(key: jax.Array, simulator: Simulator, num_steps: int, num_seeds: int 
         >>> td.sample(key, walk, 10, num_seeds=2).reward.shape
         (2, 10)
     """
+    if not isinstance(simulator, Simulator):
+        raise TypeError(
+            f"sample takes a simulator, not a {type(simulator).__name__}. Pass td.simulator(model)."
+        )
     simulator = simulator.looking_ahead()
     num_steps = read_count(num_steps, "num_steps")
     num_seeds = None if num_seeds is None else read_count(num_seeds, "num_seeds")

@@ -233,3 +233,17 @@ def test_learners_and_simulators_that_do_not_fit_are_named(key, forbidding):
         td.replay(td.Sarsa(features, 3), td.Transition([0], [1], 0.5, [0], action=[1]))
     with pytest.raises(ValueError, match="not both"):
         td.Sarsa(features, 3, epsilon=0.1, temperature=1)
+
+
+def test_a_learner_can_act_from_a_runs_state_and_at_temperature_0(key):
+    bandit = mg.MDP([[[1], [1], [1]]], [[-np.inf, -2, -1]], 0.5)
+    learner = td.QLearning(td.tabular(1), 3, 0.5, temperature=lambda step: jnp.maximum(0, 1 - step / 50))
+    state, _ = td.run(key, learner, td.simulator(bandit), 100)
+    assert_array_equal(learner.action_probabilities(state, 0), [0, 0, 1])
+    with pytest.raises(ValueError, match="another kind of simulator"):
+        td.run(key, learner, td.simulator(bandit, policy=[1]), 10, state=state)
+
+
+def test_an_estimate_keeps_to_allowed_actions_where_it_has_no_samples():
+    steps = td.Transition([0], [1], 0.5, [1], action=[0])
+    assert_array_equal(td.estimate_mdp(steps, 2, 2, [[1, 1], [0, 1]]).allowed, [[1, 0], [0, 1]])

@@ -145,3 +145,11 @@ def test_gymnax_with_a_target_and_with_the_learner_acting(key, legacy):
         learner = td.Sarsa(tiles, 3, interpolators=td.grid_interpolators(tiles), epsilon=0)
         lengths = td.run_episodes(key, learner, td.gymnax_simulator(env, discount=1), 200, 2).lengths
         assert lengths[:, 0].min() == 200 and lengths[:, -20:].mean() < 170
+
+
+def test_a_policys_chain_forgets_its_model_once_its_numbers_are_replaced():
+    chain = mg.MDP(MOVES, REWARDS, 0.5).under([0, 1])
+    repaid = sample(td.simulator(chain.replace(reward=[10, 20])), 100)
+    assert_array_equal(repaid.reward, 10 + 10 * repaid.observation)
+    swapped = sample(td.simulator(chain.replace(transition=[[0, 1], [1, 0]])), 100)
+    assert_array_equal(swapped.next_observation, 1 - swapped.observation)

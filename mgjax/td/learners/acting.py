@@ -10,7 +10,7 @@ from mgjax._jax.checking import unchecked
 from mgjax._jax.pytree import assign, is_traced, pytree, static
 from mgjax.td._arguments import as_partial, read_scalar, step_size_at
 from mgjax.td._slots import max_short, sum_short
-from mgjax.td.learners.base import Learner, State
+from mgjax.td.learners.base import Learner, RunState, State
 from mgjax.td.transition import Transition, check_actions, check_states, require_actions
 
 
@@ -45,15 +45,27 @@ class ActingLearner(Learner):
         raise NotImplementedError
 
     @unchecked()
-    def action_probabilities(self, state: State, observation: Any, allowed: Any = None) -> jax.Array:
-        """The chance [A] that it takes each action at one observation. Equal best actions share evenly."""
-        odds = self._odds(state, observation, allowed)
+    def action_probabilities(self, state: Any, observation: Any, allowed: Any = None) -> jax.Array:
+        """The chance [A] that it takes each action at one observation. Equal best actions share evenly.
+
+        `allowed`, [A] booleans, rules actions out. By default, a tabular learner rules out those that it has
+        seen forbidden there.
+        """
+        state = state.learner if isinstance(state, RunState) else state
+        odds = self._odds(
+            state, observation, self._known_allowed(state, observation) if allowed is None else allowed
+        )
         return odds / odds.sum()
+
+    def _known_allowed(self, state: State, observation: Any) -> Any:
+        return None
 
     def _odds(self, state: State, observation: Any, allowed: Any) -> jax.Array:
         values = masked(self._values(state, observation), allowed)
         if self.temperature is not None:
-            return jnp.exp((values - max_short(values)) / step_size_at(self.temperature, state.step))
+            return jnp.exp(
+                (values - max_short(values)) / jnp.maximum(step_size_at(self.temperature, state.step), 1e-30)
+            )
         best = (values >= max_short(values)).astype(values.dtype)
         legal = jnp.ones_like(best) if allowed is None else jnp.asarray(allowed, best.dtype)
         epsilon = step_size_at(self.epsilon, state.step)

@@ -90,6 +90,10 @@ class ActionValueLearner(ActingLearner, LinearLearner):
         forbidden = jnp.asarray(forbidden) if isinstance(self.features, Tabular) else None
         return replaced(state, memory=_Memory(visits, bounds, forbidden))
 
+    def _known_allowed(self, state: State, observation: Any) -> Any:
+        forbidden = state.memory.forbidden
+        return None if forbidden is None else ~forbidden[read_index(observation, len(forbidden))[0]]
+
     def _values(self, state: State, observation: Any) -> jax.Array:
         return state.weights.mix_rows(self.basis(observation), self.num_actions)
 

@@ -29,7 +29,9 @@ class SampledPolicy:
     def draw(self, key: jax.Array, steps: jax.Array) -> jax.Array:
         return random_keys(key, steps, Stream.ACTIONS)
 
-    def choose(self, key: jax.Array, observation: Any, allowed: Any) -> tuple[Any, Any, Any]:
+    def choose(
+        self, key: jax.Array, observation: Any, allowed: Any, num_actions: int | None
+    ) -> tuple[Any, Any, Any]:
         """The action, its importance ratio, and whether the policies are valid here."""
         return self.function(key, observation), None, True
 
@@ -44,8 +46,12 @@ class KnownPolicy:
     def draw(self, key: jax.Array, steps: jax.Array) -> jax.Array:
         return random_words(key, steps, Stream.ACTIONS)
 
-    def choose(self, word: jax.Array, observation: Any, allowed: Any) -> tuple[Any, Any, Any]:
+    def choose(
+        self, word: jax.Array, observation: Any, allowed: Any, num_actions: int | None
+    ) -> tuple[Any, Any, Any]:
         chances, valid = _probabilities(self.behaviour, observation, "policy")
+        if num_actions not in (None, len(chances)):
+            raise ValueError(f"policy has {len(chances)} actions, but the environment has {num_actions}.")
         action = pick(chances, word)
         if allowed is not None:
             valid &= (allowed | (chances == 0)).all()

@@ -15,7 +15,7 @@ from mgjax._jax.precise import working
 from mgjax._jax.pytree import is_traced
 from mgjax._models.checks import read_distribution
 from mgjax._models.mdp import MDP
-from mgjax._models.mrp import MRP
+from mgjax._models.mrp import MRP, require_mrp
 from mgjax._sparse.convert import numpy_if_concrete
 from mgjax._sparse.host import HostMatrix
 from mgjax.td._arguments import put
@@ -146,6 +146,7 @@ def stationary_distribution(mrp: MRP, start: Any = None) -> jax.Array:
         >>> print(td.stationary_distribution(mg.MRP([[0, 1], [0, 0]], [1, 1], 1, substochastic=True), 0))
         [0.5 0.5]
     """
+    require_mrp(mrp)
     if is_traced((mrp.dynamics.table, start)):
         raise TypeError("The stationary distribution is found on the host, so the chain cannot be traced.")
     return put(long_run_shares(mrp, find_structure(mrp), start))

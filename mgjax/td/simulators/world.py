@@ -85,7 +85,7 @@ class WorldSimulator(Simulator):
             )
             state, action = self.world.reset(for_reset, 0), jnp.zeros((), jnp.int32)
             if self.policy is not None:
-                action = self.policy.choose(for_action, state[0], None)[0]
+                action = self.policy.choose(for_action, state[0], None, None)[0]
             hidden, fields = self.world.step(state, action, for_move, 0)
             return fields["next_observation"], hidden
 
@@ -103,7 +103,7 @@ class WorldSimulator(Simulator):
         self, drawn: Any, observation: Any, allowed: Any, agent: Agent | None
     ) -> tuple[Any, Any, Any]:
         if self.policy is not None:
-            return self.policy.choose(drawn, observation, allowed)
+            return self.policy.choose(drawn, observation, allowed, self.sizes.get("actions"))
         assert agent is not None
         return pick(agent.learner._odds(agent.state, observation, allowed), drawn), None, True
 

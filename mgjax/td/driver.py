@@ -212,7 +212,8 @@ def _check_job(
             remedy = " Run MultigridQ on its own simulator." if name == "models" else ""
             raise ValueError(f"The simulator has {count} {name}, but {who} for {own}.{remedy}")
     blank, one_record = _blank.eval_shape(learner, record)
-    if isinstance(state, RunState) and jax.tree.structure(state.simulator) != jax.tree.structure(
+    structure: Any = jax.tree.structure
+    if isinstance(state, RunState) and structure(state.simulator) != structure(
         _first_world.eval_shape(simulator)
     ):
         raise ValueError(

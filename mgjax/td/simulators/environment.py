@@ -43,7 +43,7 @@ class FunctionWorld(World):
         return {} if self.num_actions is None else {"actions": self.num_actions}
 
     def draw(self, key: jax.Array, steps: jax.Array) -> tuple[Any, Any]:
-        starts = random_keys(key, steps, Stream.STARTS)
+        starts: Any = random_keys(key, steps, Stream.STARTS)
         # Resets are much faster when many are made at once, but large ones would fill the memory.
         if sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(self.begin, key))) <= _SMALL_STATE:
             starts = tuple(jax.vmap(self.begin)(starts))
